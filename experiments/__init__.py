@@ -1,0 +1,1 @@
+"""The command line, workloads, the measuring harness and one runner per family."""

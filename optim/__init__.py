@@ -1,0 +1,1 @@
+"""The optimizations as a library, and the model they share."""

@@ -1,0 +1,118 @@
+"""The parts of a Llama block in plain torch. Each operation is the reference for the kernel that can replace it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .spec import ModelSpec
+
+
+class _ThroughCopy(torch.autograd.Function):
+    """Compute with a ready-made low-precision copy, and send the gradient to its master."""
+
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, copy: Tensor) -> Tensor:
+        return copy.view_as(copy)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.float(), None
+
+
+class Matrix(nn.Module):
+    """An fp32 weight of shape [outputs, inputs], for a projection or an embedding.
+
+    An optimizer with flat buffers sets `working`, the low-precision copy that it keeps current, and `slot`, the place
+    where it expects the gradient.
+    """
+
+    working: Tensor | None
+    slot: Tensor | None
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.register_buffer("working", None, persistent=False)
+        self.register_buffer("slot", None, persistent=False)
+
+    def cast(self, dtype: torch.dtype) -> Tensor:
+        if self.working is None:
+            return self.weight.to(dtype)
+        return _ThroughCopy.apply(self.weight, self.working)
+
+
+def embed(ids: Tensor, table: Matrix, pad_id: int | None) -> Tensor:
+    return F.embedding(ids, table.weight, pad_id)
+
+
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    return F.linear(x, matrix.cast(x.dtype), None if matrix.bias is None else matrix.bias.to(x.dtype))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    return F.rms_norm(x.float(), weight.shape, weight, eps).to(dtype)
+
+
+def add_norm(
+    stream: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Add a branch's output to the residual stream. Returns the stream, and its RMSNorm in `dtype`."""
+    if branch is not None:
+        stream = stream + branch
+    return stream, rms_norm(stream, weight, eps, dtype)
+
+
+def split_heads(qkv: Tensor, spec: ModelSpec) -> tuple[Tensor, ...]:
+    """[batch, length, q + k + v] as three views of [batch, length, heads, head_dim]."""
+    return qkv.unflatten(-1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=-2)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`cos` and `sin` are [length, head_dim / 2], with a leading batch axis where positions differ by sequence."""
+    first, second = x.float().chunk(2, dim=-1)
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def split_rotate(qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = split_heads(qkv, spec)
+    return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Grouped attention over [batch, length, heads, head_dim]: causal, or where `mask` allows."""
+    grouped = q.shape[2] != k.shape[2]
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if grouped and q.is_cuda and (q.dtype == torch.float32 or mask is not None):
+        # The only fused CUDA kernel for these inputs takes no groups, and the fallback stores every score.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        grouped = False
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped).transpose(1, 2)
+
+
+def document_mask(positions: Tensor) -> Tensor:
+    """[batch, 1, length, length]: each token sees itself and the earlier tokens of its own document."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index
+    return ((distance >= 0) & (distance <= positions[:, :, None])).unsqueeze(1)
+
+
+def swiglu(x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    gate, up = linear(x, gate_up).chunk(2, dim=-1)
+    return linear(F.silu(gate) * up, down)
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The operations that a model runs. Replace any of them by a function with the same contract."""
+
+    embed: Callable[[Tensor, Matrix, int | None], Tensor] = embed
+    linear: Callable[[Tensor, Matrix], Tensor] = linear
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, float, torch.dtype], tuple[Tensor, Tensor]] = add_norm
+    split_rotate: Callable[[Tensor, Tensor, Tensor, ModelSpec], tuple[Tensor, Tensor, Tensor]] = split_rotate
+    swiglu: Callable[[Tensor, Matrix, Matrix], Tensor] = swiglu

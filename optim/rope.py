@@ -1,0 +1,50 @@
+"""Rotary position tables, with the scalings that Llama, Mistral and Qwen configs use."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .spec import ModelSpec
+
+
+def rope_tables(spec: ModelSpec, length: int) -> tuple[Tensor, Tensor]:
+    """fp32 cosines and sines, [length, head_dim / 2]. Element i of a head turns with element i + head_dim / 2."""
+    rope = spec.rope
+    frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim)
+    gain = 1.0
+    if rope["rope_type"] == "linear":
+        frequency = frequency / rope["factor"]
+    elif rope["rope_type"] == "llama3":
+        turns = frequency * rope["original_max_position_embeddings"] / math.tau
+        kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        frequency = torch.lerp(frequency / rope["factor"], frequency, kept.clamp(0, 1))
+    elif rope["rope_type"] == "yarn":
+        frequency, gain = _yarn(frequency, rope)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequency)
+    return angles.cos() * gain, angles.sin() * gain
+
+
+def _yarn(frequency: Tensor, rope: Mapping[str, Any]) -> tuple[Tensor, float]:
+    """Pairs that turn often within the trained context keep their frequency; slow ones are stretched."""
+    pairs, context = len(frequency), rope["original_max_position_embeddings"]
+    factor = rope.get("factor") or rope["max_position_embeddings"] / context
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(context / (times * math.tau), rope["rope_theta"])
+
+    def gain_at(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    low, high = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
+    gain = rope.get("attention_factor")
+    if gain is None:
+        both = rope.get("mscale") and rope.get("mscale_all_dim")
+        gain = gain_at(rope["mscale"]) / gain_at(rope["mscale_all_dim"]) if both else gain_at(1)
+    return torch.lerp(frequency, frequency / factor, stretched), gain

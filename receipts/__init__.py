@@ -1,0 +1,1 @@
+"""The receipt: its schema, statistics and checks. Nothing here imports torch."""
