@@ -1,0 +1,186 @@
+"""The receipt's typed schema. A field added within a version must have a default, so that stored receipts open."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+SCHEMA_VERSION = 1
+
+Precision = Literal["fp32", "tf32", "bf16", "fp8"]
+Role = Literal["baseline", "candidate", "peer"]
+Status = Literal["ok", "unsupported", "oom", "failed", "parity_failed"]
+Verdict = Literal["baseline", "faster", "slower", "no difference"]
+
+# The bounds are far outside any real run. They keep every sum, square and ratio of a stranger's figures finite.
+Count = Annotated[int, Field(ge=0, le=2**63)]
+Positive = Annotated[float, Field(ge=1e-12, le=1e30)]
+Seconds = Annotated[float, Field(ge=0, le=1e30)]
+Value = Annotated[float, Field(ge=-1e40, le=1e40)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Sketch = Annotated[list[Value], Field(min_length=2, max_length=257)]
+Sketches = dict[str, Sketch | None]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Sample(Record):
+    """One timed pass of whole optimizer steps."""
+
+    tokens: Annotated[int, Field(ge=1, le=2**63)]
+    seconds: Positive
+    round: Count = 0
+    """Samples of one round come from one fresh process."""
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+class Evidence(Record):
+    """What a training run did. A sketch is a tensor's norm, then its seeded projections. Null means not finite."""
+
+    losses: list[Value | None] = []
+    gradients: Sketches = {}
+    """Of the first step, before clipping."""
+    update: Sketches = {}
+    """Weights after the last parity step, less the initial ones."""
+    optimizer: Sketches = {}
+    """The same difference after the optimizer has run on fixed gradients."""
+
+
+class Parity(Evidence):
+    """An arm's evidence, and the verdict derived from it and the reference's."""
+
+    precision: Precision | None = None
+    passed: bool | None = None
+    errors: dict[str, float | None] = {}
+    failures: list[str] = []
+
+
+class Projection(Record):
+    """A full run's time, computed and not timed."""
+
+    evidence: Literal["projected"] = "projected"
+    formula: Literal["setup_seconds + tokens / tokens_per_s"] = "setup_seconds + tokens / tokens_per_s"
+    tokens: Count
+    setup_seconds: float
+    training_seconds: float
+    seconds: float
+    rate_factor: float | None = None
+    """The measured speed-up over the baseline."""
+    setup_factor: float | None = None
+    """What set-up time makes of it: `speedup` is the product of the two factors."""
+    speedup: float | None = None
+
+
+class Arm(Record):
+    name: str
+    role: Role
+    status: Status
+    reason: str | None = None
+    device: str | None = None
+    features: list[str] = []
+    """What the arm turned on."""
+    samples: list[Sample] = []
+    closing_samples: list[Sample] = []
+    """The baseline's second run, after every other arm."""
+    tokens_per_s: Positive | None = None
+    speedup: float | None = None
+    speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    verdict: Verdict | None = None
+    parity: Parity = Parity()
+    setup_seconds: Seconds | None = None
+    peak_memory_bytes: Count | None = None
+    device_memory_bytes: Count | None = None
+    spilled: bool = False
+    """The peak exceeds the device's memory, so the driver used host memory. Such an arm is not ranked."""
+    peak_flops: Positive | None = None
+    """The device's published dense peak at this arm's precision, in FLOP/s."""
+    utilization: float | None = None
+    utilization_reason: str | None = None
+    """Why there is no utilization figure."""
+    energy_joules: Seconds | None = None
+    """Drawn by the device over all of `samples`."""
+    projection: Projection | None = None
+    details: dict[str, JsonValue] = {}
+    """Facts particular to the family, such as the micro-batch size."""
+
+
+class Data(Record):
+    source: str
+    sha256: Sha256
+    """Of the tokens read, as little-endian 32-bit integers."""
+    tokens: Count
+    whole: bool
+    """Whether the source ended within what was read."""
+    cycled: bool = False
+    """Whether any arm came round to the first token again."""
+
+
+class Model(Record):
+    architecture: str
+    parameters: Count
+    flops_per_token: Count | None = None
+    weights_sha256: Sha256 | None = None
+    """Of the initial weights, where they are pretrained."""
+
+
+class Device(Record):
+    type: Literal["cpu", "gpu", "accelerator"]
+    name: str
+    count: Count = 1
+    api: str | None = None
+    memory_bytes: Count | None = None
+
+
+class Environment(Record):
+    os: str | None = None
+    python: str | None = None
+    devices: list[Device] = []
+    drivers: dict[str, str] = {}
+    packages: dict[str, str] = {}
+    variables: dict[str, str] = {}
+    commit: str | None = None
+    dirty: bool | None = None
+
+
+class Receipt(Record):
+    """The record of one experiment."""
+
+    schema_version: Literal[1] = 1
+    id: str
+    created: str
+    family: str
+    evidence: Literal["measured", "projected", "reported"]
+    unit: Literal["tokens", "audio_seconds"] = "tokens"
+    complete: bool
+    config: dict[str, JsonValue]
+    data: Data | None = None
+    model: Model | None = None
+    environment: Environment
+    reference: Evidence | None = None
+    """An untimed fp32 run of Transformers."""
+    arms: Annotated[list[Arm], Field(max_length=256)]
+    drift: float | None = None
+    """The baseline's closing rate over its first, less 1."""
+    token_budget: Annotated[int, Field(ge=1, le=2**63)] | None = None
+    """The length of the run that each arm's `projection` is for."""
+    warnings: list[str] = []
+    """What may have spoiled this measurement."""
+    limits: list[str] = []
+    """What this run does not show."""
+    digest: str = ""
+
+    @model_validator(mode="after")
+    def _arms_are_distinct(self) -> "Receipt":
+        if len({arm.name for arm in self.arms}) < len(self.arms):
+            raise ValueError("two arms have the same name")
+        if sum(arm.role == "baseline" for arm in self.arms) > 1:
+            raise ValueError("more than one arm is the baseline")
+        return self
+
+    @property
+    def baseline(self) -> Arm | None:
+        return next((arm for arm in self.arms if arm.role == "baseline"), None)

@@ -1,0 +1,114 @@
+"""Receipts on disk: bounded reading, the digest, and atomic writing."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from .schema import SCHEMA_VERSION, Receipt
+
+MAX_BYTES = 32 * 2**20
+MAX_DEPTH = 32
+
+
+class ReceiptError(ValueError):
+    """The file is not a receipt that this version can read."""
+
+
+def read(path: str | Path) -> Receipt:
+    """The receipt in a file, checked against the schema only. `verify` checks its digest and figures."""
+    return parse(read_document(path))
+
+
+def read_document(path: str | Path) -> dict[str, Any]:
+    """The JSON object in a file, refused past MAX_BYTES or MAX_DEPTH."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ReceiptError(f"cannot be read: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise ReceiptError(f"is over the limit of {MAX_BYTES // 2**20} MiB for a receipt")
+    too_deep = ReceiptError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ReceiptError(f"is not valid JSON, or is cut short: {error}") from None
+    if not isinstance(document, dict):
+        raise ReceiptError("is not a receipt: expected a JSON object")
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in _children(node) if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return document
+
+
+def parse(document: dict[str, Any]) -> Receipt:
+    version = document.get("schema_version")
+    if not isinstance(version, int):
+        raise ReceiptError("is not a receipt: it has no whole-number schema_version")
+    if version > SCHEMA_VERSION:
+        raise ReceiptError(f"has format version {version}; this gpu-receipts reads up to {SCHEMA_VERSION}. Upgrade it")
+    try:
+        return Receipt.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        more = f" (and {error.error_count() - 1} more)" if error.error_count() > 1 else ""
+        where = ".".join(map(str, first["loc"]))[:200] or "the top level"
+        raise ReceiptError(f"does not fit the schema at {where}: {first['msg']}{more}") from None
+
+
+def digest(document: dict[str, Any]) -> str:
+    """SHA-256 of the stored content, whatever its layout, key order or spelling of numbers (2.0 is 2)."""
+    content = _canonical({key: value for key, value in document.items() if key != "digest"})
+    return "sha256:" + hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def write(receipt: Receipt, path: Path) -> None:
+    """Seal the receipt with its digest and put it at `path` in one step, so that no reader sees half of it."""
+    document = receipt.model_dump(mode="json")
+    document["digest"] = receipt.digest = digest(document)
+    text = json.dumps(document, indent=1, allow_nan=False)
+    # One line for each list of numbers. JSON strings hold no raw line break, so this cannot match inside one.
+    text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A repeated key would let a person read one value while the digest covers another."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        raise ValueError("a key appears twice in one object")
+    return mapping
+
+
+def _children(node: dict[str, Any] | list[Any]) -> Iterator[Any]:
+    return iter(node.values() if isinstance(node, dict) else node)
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+    if isinstance(value, dict):
+        return {key: _canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    if isinstance(value, int) and 2**53 <= abs(value) < 2**1023:
+        return float(value)
+    return value
