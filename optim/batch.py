@@ -1,8 +1,9 @@
 """One optimizer step's worth of sequences, with its real tokens counted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 IGNORE = -100
@@ -56,3 +57,28 @@ class Batch:
             index = torch.arange(ids.shape[1])
             positions = index - (index * starts).cummax(dim=1).values
         return cls(ids, targets, positions, tokens, int((targets != IGNORE).sum()))
+
+    def padded_to(self, sequences: int, length: int) -> "Batch":
+        """The same training in a larger shape. Padding continues each sequence's last document and predicts nothing."""
+        room = 0, length - self.ids.shape[1], 0, sequences - len(self.ids)
+        if not any(room):
+            return self
+        positions = None
+        if self.positions is not None:
+            index = torch.arange(length)
+            starts = F.pad(self.positions == 0, room)
+            positions = index - (index * starts).cummax(dim=1).values
+        return replace(
+            self, ids=F.pad(self.ids, room), targets=F.pad(self.targets, room, value=IGNORE), positions=positions
+        )
+
+    def unpacked(self) -> "Batch":
+        """The same training with one document in each row, padded to the longest."""
+        if self.positions is None:
+            return self
+        column = self.positions.flatten()
+        row = (column == 0).cumsum(0) - 1
+        ids = torch.zeros(int(row[-1]) + 1, int(column.max()) + 1, dtype=torch.int64)
+        targets = torch.full_like(ids, IGNORE)
+        ids[row, column], targets[row, column] = self.ids.flatten(), self.targets.flatten()
+        return replace(self, ids=ids, targets=targets, positions=None)

@@ -84,24 +84,6 @@ def split_rotate(qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tupl
     return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Grouped attention over [batch, length, heads, head_dim]: causal, or where `mask` allows."""
-    grouped = q.shape[2] != k.shape[2]
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if grouped and q.is_cuda and (q.dtype == torch.float32 or mask is not None):
-        # The only fused CUDA kernel for these inputs takes no groups, and the fallback stores every score.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        grouped = False
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped).transpose(1, 2)
-
-
-def document_mask(positions: Tensor) -> Tensor:
-    """[batch, 1, length, length]: each token sees itself and the earlier tokens of its own document."""
-    index = torch.arange(positions.shape[1], device=positions.device)
-    distance = index[:, None] - index
-    return ((distance >= 0) & (distance <= positions[:, :, None])).unsqueeze(1)
-
-
 def swiglu(x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
     gate, up = linear(x, gate_up).chunk(2, dim=-1)
     return linear(F.silu(gate) * up, down)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .layers import Matrix, Ops, attend, document_mask, rms_norm, rotate, split_heads
+from .attention import attend, document_mask, document_offsets, takes_offsets
+from .layers import Matrix, Ops, linear, rms_norm, rotate, split_heads
 from .rope import rope_tables
 from .spec import ModelSpec
 
@@ -28,7 +29,7 @@ class Block(nn.Module):
             self.k_norm = nn.Parameter(torch.empty(spec.head_dim))
 
     def forward(
-        self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, mask: Tensor | None
+        self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, packing: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         spec, ops = self.spec, self.ops
         stream, x = ops.add_norm(stream, branch, self.attention_norm, spec.norm_eps, self.dtype)
@@ -39,7 +40,7 @@ class Block(nn.Module):
             k = rotate(rms_norm(k, self.k_norm, spec.norm_eps, self.dtype), cos, sin)
         else:
             q, k, v = ops.split_rotate(qkv, cos, sin, spec)
-        branch = ops.linear(attend(q, k, v, mask).flatten(2), self.out)
+        branch = ops.linear(attend(q, k, v, packing).flatten(2), self.out)
         stream, x = ops.add_norm(stream, branch, self.mlp_norm, spec.norm_eps, self.dtype)
         return stream, ops.swiglu(x, self.gate_up, self.down)
 
@@ -70,8 +71,8 @@ class Llama(nn.Module):
     """The layers in `layers`, with the embedding if `first` and the final norm and output layer if `last`.
 
     By default `first` and `last` follow from the range; state them for a stage that holds no layer. Weights are fp32
-    and hold nothing until `load`. Products run in `dtype`, and the residual stream is kept in `stream_dtype`. The
-    first `recomputed` layers keep only their inputs, and run again in the backward pass.
+    and hold nothing until `load`. Products run in `dtype`, and the residual stream is kept in `stream_dtype`. With
+    `recompute`, layers keep only their inputs and run again in the backward pass.
     """
 
     def __init__(
@@ -84,13 +85,13 @@ class Llama(nn.Module):
         dtype: torch.dtype = torch.float32,
         stream_dtype: torch.dtype = torch.float32,
         ops: Ops | None = None,
-        recomputed: int = 0,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
         self.layers = range(spec.layers) if layers is None else layers
         if not 0 <= self.layers.start <= self.layers.stop <= spec.layers or self.layers.step != 1:
             raise ValueError(f"expected consecutive layers within range({spec.layers}), found {self.layers}")
-        self.spec, self.ops, self.recomputed = spec, ops or Ops(), recomputed
+        self.spec, self.ops, self.recompute = spec, ops or Ops(), recompute
         self.dtype, self.stream_dtype = dtype, stream_dtype
         self.first = self.layers.start == 0 if first is None else first
         self.last = self.layers.stop == spec.layers if last is None else last
@@ -102,17 +103,23 @@ class Llama(nn.Module):
             self.head = self.embedding if spec.tied and self.first else Matrix(spec.hidden, spec.vocab)
         self._tables: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}
 
-    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """Token ids (if `first`) or a residual stream in; normed hidden states (if `last`) or a stream out."""
+    def forward(self, x: Tensor, positions: Tensor | None = None, documents: int | None = None) -> Tensor:
+        """Token ids (if `first`) or a residual stream in; normed hidden states (if `last`) or a stream out.
+
+        `positions` is as in `Batch`. With `documents`, an upper bound on their number, attention on a GPU skips
+        what lies between documents instead of masking it.
+        """
         cos, sin = self._rope(x.shape[1], x.device)
-        mask = None
+        packing = None
         if positions is not None:
-            cos, sin, mask = cos[positions], sin[positions], document_mask(positions)
+            cos, sin = cos[positions], sin[positions]
+            skipping = documents and takes_offsets(self.spec, self.dtype, x.device)
+            packing = document_offsets(positions, documents) if documents and skipping else document_mask(positions)
         stream = self.ops.embed(x, self.embedding, self.spec.pad_id).to(self.stream_dtype) if self.first else x
         branch = None
-        for index, block in enumerate(self.blocks):
-            inputs = stream, branch, cos, sin, mask
-            if index < self.recomputed:
+        for block in self.blocks:
+            inputs = stream, branch, cos, sin, packing
+            if self.recompute:
                 stream, branch = checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream, branch = block(*inputs)
@@ -121,7 +128,7 @@ class Llama(nn.Module):
         return stream if branch is None else stream + branch
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.head)
+        return linear(hidden, self.head)
 
     def named(self, pick: Callable[[Tensor], Tensor | None] = Tensor.detach) -> dict[str, Tensor]:
         """Views of the weights under Transformers' names, or of what `pick` gives for each, such as its gradient."""

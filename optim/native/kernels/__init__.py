@@ -1,0 +1,1 @@
+"""Triton kernels. Offsets are 64-bit throughout, so a tensor may hold more than 2**31 elements."""

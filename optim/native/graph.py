@@ -1,0 +1,38 @@
+"""Run a function of fixed tensors as one CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class Graphed:
+    """Each call does the work of `function` exactly once: the first eagerly, the rest by replay.
+
+    The eager call lets kernels compile and state be allocated, so there is no warm-up to undo. `function` must take
+    all that varies from tensors that the caller overwrites in place, and must not wait for the device.
+    """
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._warm = False
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def __call__(self, function: Callable[[], Tensor]) -> Tensor:
+        if not self._warm:
+            # cuBLAS and autograd keep state for each stream, so the eager call uses the one that will be captured.
+            torch.cuda.empty_cache()
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                result = function()
+            self._stream.synchronize()
+            self._warm = True
+            return result
+        if self._captured is None:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                result = function()
+            self._captured = graph, result
+        graph, result = self._captured
+        graph.replay()
+        return result.clone()

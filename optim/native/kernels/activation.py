@@ -1,0 +1,52 @@
+"""silu(gate) * up and its gradient, over a merged [rows, 2 * width] of gates and ups."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK = 2048
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor):
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def differentiate(d_active: tl.tensor, gate: tl.tensor, up: tl.tensor):
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    return d_active * up * (sigmoid + silu * (1 - sigmoid)), d_active * silu
+
+
+@triton.jit
+def _forward(gate_up: tl.tensor, active: tl.tensor, size: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside, at = index < size, index // WIDTH * 2 * WIDTH + index % WIDTH
+    gate, up = tl.load(gate_up + at, inside).to(tl.float32), tl.load(gate_up + at + WIDTH, inside).to(tl.float32)
+    tl.store(active + index, activate(gate, up), inside)
+
+
+@triton.jit
+def _backward(
+    d_active: tl.tensor, gate_up: tl.tensor, d_gate_up: tl.tensor, size: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside, at = index < size, index // WIDTH * 2 * WIDTH + index % WIDTH
+    gate, up = tl.load(gate_up + at, inside).to(tl.float32), tl.load(gate_up + at + WIDTH, inside).to(tl.float32)
+    d_gate, d_up = differentiate(tl.load(d_active + index, inside).to(tl.float32), gate, up)
+    tl.store(d_gate_up + at, d_gate, inside)
+    tl.store(d_gate_up + at + WIDTH, d_up, inside)
+
+
+def forward(gate_up: Tensor) -> Tensor:
+    active = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    _forward[triton.cdiv(active.numel(), BLOCK),](gate_up, active, active.numel(), active.shape[1], BLOCK, num_warps=8)
+    return active
+
+
+def backward(d_active: Tensor, gate_up: Tensor) -> Tensor:
+    d_gate_up, size = torch.empty_like(gate_up), d_active.numel()
+    _backward[triton.cdiv(size, BLOCK),](d_active, gate_up, d_gate_up, size, d_active.shape[1], BLOCK, num_warps=8)
+    return d_gate_up

@@ -1,0 +1,56 @@
+"""Clipping, AdamW and the low-precision copy in one pass. The reference is `TorchAdamW`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...trainer import AdamWSettings
+
+BLOCK = 1024
+
+
+@triton.jit
+def _adamw(
+    master: tl.tensor, gradient: tl.tensor, mean: tl.tensor, square: tl.tensor, working: tl.tensor,
+    lr_at: tl.tensor, norm_at: tl.tensor, corrections: tl.tensor, size: int, decayed: int,
+    rest1: float, rest2: float, eps: float, decay: float, max_norm: float, BLOCK: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < size
+    g = tl.load(gradient + index, inside)
+    m = tl.load(mean + index, inside)
+    v = tl.load(square + index, inside)
+    w = tl.load(master + index, inside)
+    lr = tl.load(lr_at)
+    clip = max_norm / (tl.load(norm_at) + 1e-6)
+    g *= tl.where(clip > 1, 1.0, clip)  # a norm that is not a number spreads, as it does in torch
+    m += (g - m) * rest1
+    v += (g * g - v) * rest2
+    w *= tl.where(index < decayed, 1 - lr * decay, 1.0)
+    step = lr / tl.load(corrections).to(tl.float32)
+    w -= step * m / (tl.sqrt(v / tl.load(corrections + 1).to(tl.float32)) + eps)
+    tl.store(mean + index, m, inside)
+    tl.store(square + index, v, inside)
+    tl.store(master + index, w, inside)
+    if working is not None:
+        tl.store(working + index, w, inside)
+
+
+def adamw(
+    master: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    working: Tensor | None,
+    decayed: int,
+    lr: Tensor,
+    norm: Tensor,
+    corrections: Tensor,
+    settings: AdamWSettings,
+) -> None:
+    """Update flat buffers in place. The first `decayed` weights decay. `corrections` holds both 1 - beta ** step."""
+    size, (beta1, beta2) = len(master), settings.betas
+    constants = 1 - beta1, 1 - beta2, settings.eps, settings.weight_decay, settings.max_grad_norm
+    _adamw[triton.cdiv(size, BLOCK),](
+        master, gradient, mean, square, working, lr, norm, corrections, size, decayed, *map(float, constants), BLOCK
+    )

@@ -1,0 +1,103 @@
+"""The residual sum and RMSNorm in one pass each way. The reference is `layers.add_norm`."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Elements in a program's tile of whole rows, and how many programs share the backward pass: each leaves one row of
+# partial sums for the weight's gradient.
+TILE, BACKWARD_PROGRAMS = 2048, 1024
+
+
+@triton.jit
+def _forward(
+    stream: tl.tensor, branch: tl.tensor, weight: tl.tensor, summed: tl.tensor, normed: tl.tensor, scales: tl.tensor,
+    rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside, index = (row < rows) & (column < WIDTH), row * WIDTH + column
+    x = tl.load(stream + index, inside, 0.0).to(tl.float32)
+    if branch is not None:
+        x += tl.load(branch + index, inside, 0.0).to(tl.float32)
+        stored = x.to(summed.dtype.element_ty)
+        tl.store(summed + index, stored, inside)
+        x = stored.to(tl.float32)  # what the backward pass will see
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    tl.store(scales + row, scale, row < rows)
+    tl.store(normed + index, x * scale * tl.load(weight + column, column < WIDTH, 0.0), inside)
+
+
+@triton.jit
+def _backward(
+    d_summed: tl.tensor, d_normed: tl.tensor, summed: tl.tensor, weight: tl.tensor, scales: tl.tensor,
+    d_stream: tl.tensor, d_branch: tl.tensor, d_weight: tl.tensor,
+    rows: int, tiles: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    column = tl.arange(0, BLOCK)[None, :]
+    w = tl.load(weight + column, column < WIDTH, 0.0)
+    partial = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in range(tiles):
+        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        inside, index = (row < rows) & (column < WIDTH), row * WIDTH + column
+        scale = tl.load(scales + row, row < rows, 0.0)
+        unit = tl.load(summed + index, inside, 0.0).to(tl.float32) * scale
+        dy = tl.load(d_normed + index, inside, 0.0).to(tl.float32)
+        if d_summed is not None:
+            dx = tl.load(d_summed + index, inside, 0.0).to(tl.float32)
+        else:
+            dx = tl.zeros((ROWS, BLOCK), tl.float32)
+        partial += dy * unit
+        dy *= w
+        dx += (dy - unit * (tl.sum(dy * unit, 1, keep_dims=True) / WIDTH)) * scale
+        tl.store(d_stream + index, dx, inside)
+        if d_branch is not None:
+            tl.store(d_branch + index, dx, inside)
+    tl.store(d_weight + tl.program_id(0) * WIDTH + column, tl.sum(partial, 0, keep_dims=True), column < WIDTH)
+
+
+def _tiling(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    rows = max(TILE // block, 1)
+    return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(max(rows * block // 512, 1), 16)}
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stream: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        stream, branch = stream.contiguous(), None if branch is None else branch.contiguous()
+        rows, tiling = stream.numel() // len(weight), _tiling(len(weight))
+        summed = stream.view_as(stream) if branch is None else torch.empty_like(stream)
+        normed, scales = torch.empty_like(stream, dtype=dtype), weight.new_empty(rows)
+        _forward[triton.cdiv(rows, tiling["ROWS"]),](
+            stream, branch, weight, summed, normed, scales, rows, eps, **tiling
+        )
+        ctx.save_for_backward(summed, weight, scales)
+        ctx.branch_dtype = None if branch is None else branch.dtype
+        ctx.set_materialize_grads(False)
+        return summed, normed
+
+    @staticmethod
+    def backward(ctx: Any, d_summed: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
+        summed, weight, scales = ctx.saved_tensors
+        rows, tiling = len(scales), _tiling(len(weight))
+        tiles = triton.cdiv(rows, tiling["ROWS"] * BACKWARD_PROGRAMS)
+        programs = triton.cdiv(rows, tiling["ROWS"] * tiles)
+        d_stream, d_weight = torch.empty_like(summed), weight.new_empty(programs, len(weight))
+        # The branch's gradient is the stream's, and needs a tensor of its own only for another precision.
+        cast = None if ctx.branch_dtype in (None, summed.dtype) else torch.empty_like(summed, dtype=ctx.branch_dtype)
+        incoming = None if d_summed is None else d_summed.contiguous(), d_normed.contiguous()
+        _backward[programs,](*incoming, summed, weight, scales, d_stream, cast, d_weight, rows, tiles, **tiling)
+        d_branch = None if ctx.branch_dtype is None else d_stream if cast is None else cast
+        return d_stream, d_branch, d_weight.sum(0), None, None
+
+
+def add_norm(
+    stream: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    return _AddNorm.apply(stream, branch, weight, eps, dtype)

@@ -1,0 +1,94 @@
+"""RoPE in place in the merged QKV; backward, the inverse turn and the merge in one pass. See `layers.split_rotate`."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...layers import split_heads
+from ...spec import ModelSpec
+
+TOKENS = 32
+
+
+@triton.jit
+def _turn(
+    source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor,
+    SIGN: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
+    c, s = tl.load(cos + angle, inside), tl.load(sin + angle, inside) * SIGN
+    tl.store(target, first * c - second * s, inside)
+    tl.store(target + HALF, second * c + first * s, inside)
+
+
+@triton.jit
+def _forward(
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: int, period: int,
+    TURNED: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(0) % TURNED
+    token = tl.program_id(0) // TURNED * TOKENS + tl.arange(0, TOKENS)[:, None]
+    pair = tl.arange(0, BLOCK)[None, :]
+    at = qkv + token.to(tl.int64) * WIDTH + head * 2 * HALF + pair
+    _turn(at, at, cos, sin, token % period * HALF + pair, (token < tokens) & (pair < HALF), 1.0, HALF)
+
+
+@triton.jit
+def _backward(
+    dq: tl.tensor, dk: tl.tensor, dv: tl.tensor, d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    q_batch: int, q_token: int, q_head: int, k_batch: int, k_token: int, k_head: int,
+    v_batch: int, v_token: int, v_head: int, tokens: int, length: int, period: int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    every: tl.constexpr = HEADS + 2 * KV_HEADS
+    head = (tl.program_id(0) % every).to(tl.int64)
+    token = tl.program_id(0) // every * TOKENS + tl.arange(0, TOKENS)[:, None]
+    pair = tl.arange(0, BLOCK)[None, :]
+    inside, angle = (token < tokens) & (pair < HALF), token % period * HALF + pair
+    batch, place = (token // length).to(tl.int64), (token % length).to(tl.int64)
+    target = d_qkv + (token.to(tl.int64) * every + head) * 2 * HALF + pair
+    if head < HEADS:
+        _turn(
+            dq + batch * q_batch + place * q_token + head * q_head + pair, target, cos, sin, angle, inside, -1.0, HALF
+        )
+    elif head < HEADS + KV_HEADS:
+        key = dk + batch * k_batch + place * k_token + (head - HEADS) * k_head + pair
+        _turn(key, target, cos, sin, angle, inside, -1.0, HALF)
+    else:
+        value = dv + batch * v_batch + place * v_token + (head - HEADS - KV_HEADS) * v_head + pair
+        tl.store(target, tl.load(value, inside), inside)
+        tl.store(target + HALF, tl.load(value + HALF, inside), inside)
+
+
+class _SplitRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tuple[Tensor, ...]:
+        qkv = qkv.contiguous()
+        tokens, half, turned = qkv.shape[0] * qkv.shape[1], spec.head_dim // 2, spec.heads + spec.kv_heads
+        _forward[triton.cdiv(tokens, TOKENS) * turned,](
+            qkv, cos, sin, tokens, cos.numel() // half, turned, qkv.shape[2], half, TOKENS, triton.next_power_of_2(half)
+        )
+        ctx.save_for_backward(cos, sin)
+        ctx.spec = spec
+        return split_heads(qkv, spec)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        (cos, sin), spec = ctx.saved_tensors, ctx.spec
+        grads = [grad if grad.stride(-1) == 1 else grad.contiguous() for grad in incoming]
+        batch, length = grads[0].shape[:2]
+        d_qkv, half = grads[0].new_empty(batch, length, sum(spec.qkv_widths)), spec.head_dim // 2
+        strides = [stride for grad in grads for stride in grad.stride()[:3]]
+        sizes = batch * length, length, cos.numel() // half, spec.heads, spec.kv_heads, half
+        _backward[triton.cdiv(batch * length, TOKENS) * (spec.heads + 2 * spec.kv_heads),](
+            *grads, d_qkv, cos, sin, *strides, *sizes, TOKENS, triton.next_power_of_2(half)
+        )
+        return d_qkv, None, None, None
+
+
+def split_rotate(qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrites `qkv`, which nothing else may need afterwards."""
+    return _SplitRotate.apply(qkv, cos, sin, spec)

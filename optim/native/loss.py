@@ -1,0 +1,70 @@
+"""Cross-entropy, plain and fused with the output layer. `scale` is 1 over the whole batch's number of targets."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..batch import IGNORE
+from ..layers import Matrix
+from .products import Products, accumulate, multiply, working
+
+# The most logits that exist at once. Every chunk reads and writes the weight's gradient, so a GPU wants few chunks;
+# a CPU wants them small enough to be reused by its allocator and to stay near its cache.
+CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 2**22}
+LEAST_CHUNK_ROWS = 256
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, scale: Tensor | float) -> Tensor:
+    """This micro-batch's share of the batch's mean loss."""
+    summed = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+    return summed * scale
+
+
+def to_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+    """Overwrite [rows, vocabulary] logits with their gradient, and return each row's unscaled loss."""
+    counted, index = targets != IGNORE, targets.clamp(min=0)[:, None]
+    shares = F.log_softmax(logits, dim=1, dtype=torch.float32)
+    losses = -shares.gather(1, index).squeeze(1) * counted
+    shares.exp_().scatter_add_(1, index, shares.new_full(index.shape, -1))
+    torch.mul(shares, (counted * scale)[:, None], out=logits)
+    return losses
+
+
+@torch.no_grad()
+def chunked_output(
+    hidden: Tensor,
+    head: Matrix,
+    targets: Tensor,
+    scale: Tensor,
+    *,
+    fused: bool = False,
+    products: Products | None = None,
+    chunk_elements: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output layer and the loss, forward and backward, a few rows at a time so that the full logits never exist.
+
+    Adds to the gradient of `head`. Returns the scaled loss and the gradient of `hidden`; continue with
+    `hidden.backward(gradient)`. With `fused`, a Triton kernel stands in for `to_gradient`.
+    """
+    convert = to_gradient
+    if fused:
+        from .kernels import cross_entropy as kernel
+
+        convert = kernel.to_gradient
+    products = products or Products()
+    x, targets = hidden.flatten(0, -2), targets.flatten()
+    most = max((chunk_elements or CHUNK_ELEMENTS.get(x.device.type, 2**22)) // len(head.weight), LEAST_CHUNK_ROWS)
+    chunks = -(-len(x) // most)
+    rows = -(-len(x) // (chunks * 128)) * 128  # equal chunks of whole tiles
+    w_rows, w_columns = products.operands(working(head, x.dtype))
+
+    def run(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        x_rows, x_columns = products.operands(x)
+        logits = multiply(x_rows, w_rows)
+        losses = convert(logits, targets, scale)
+        d_rows, d_columns = products.operands(logits, gradient=True)
+        accumulate(head, d_columns, x_columns)
+        return losses, multiply(d_rows, w_columns)
+
+    losses, gradients = zip(*map(run, x.split(rows), targets.split(rows)), strict=True)
+    return torch.cat(losses).sum() * scale, torch.cat(gradients).view_as(hidden)

@@ -1,0 +1,166 @@
+"""The two models that a step can train, behind one interface: Transformers' own, and the compact one."""
+
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+
+from ..errors import Unsupported
+from ..layers import Ops
+from ..model import Llama
+from ..spec import ModelSpec
+from . import support
+from .choose import BACKENDS, fastest_attention
+from .loss import CHUNK_ELEMENTS, chunked_output, cross_entropy
+from .options import StepOptions
+from .products import Products, embed
+
+Pick = Callable[[Tensor], Tensor | None]
+
+
+class Network(ABC):
+    module: nn.Module
+    attention: str | None = None
+    """The attention back end that was measured to be fastest, once a batch has run."""
+
+    @abstractmethod
+    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, documents: int, scale: Tensor) -> Tensor:
+        """Forward and backward for one micro-batch. Adds to the gradients, and returns the summed loss times scale."""
+
+    @abstractmethod
+    def named(self, pick: Pick = Tensor.detach) -> dict[str, Tensor]:
+        """As `Llama.named`."""
+
+
+def named_parameters(module: nn.Module, pick: Pick = Tensor.detach) -> dict[str, Tensor]:
+    return {name: picked for name, p in module.named_parameters() if (picked := pick(p)) is not None}
+
+
+def require_packing(model: Any) -> None:
+    """Transformers keeps attention inside documents, given positions that restart, only for some architectures."""
+    if "position_ids" not in inspect.signature(model.forward).parameters or not hasattr(
+        sys.modules[type(model).__module__], "create_causal_mask"
+    ):
+        raise Unsupported(f"Transformers' {type(model).__name__} cannot keep attention inside packed documents")
+
+
+class TransformersNetwork(Network):
+    """Trains the model in place."""
+
+    def __init__(self, model: Any, options: StepOptions, device: torch.device) -> None:
+        self.module = model.to(device, torch.float32).train()
+        self._autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=options.low_precision)
+        if options.checkpoint:
+            if not model.supports_gradient_checkpointing:
+                raise Unsupported(f"Transformers' {type(model).__name__} has no activation checkpointing")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, documents: int, scale: Tensor) -> Tensor:
+        packed = {}
+        if positions is not None:
+            require_packing(self.module)
+            packed["position_ids"] = positions
+        with self._autocast():
+            loss = cross_entropy(self.module(input_ids=ids, use_cache=False, **packed).logits, targets, scale)
+        loss.backward()
+        return loss.detach()
+
+    def named(self, pick: Pick = Tensor.detach) -> dict[str, Tensor]:
+        return named_parameters(self.module, pick)
+
+
+def fused_ops(spec: ModelSpec, options: StepOptions, products: Products) -> Ops:
+    """The model's operations, with those that `options.kernels` names replaced."""
+    ops = Ops()
+    if "accumulate" in options.kernels:
+        ops = replace(ops, embed=embed, linear=products.linear)
+    if "norm" in options.kernels:
+        from .kernels.norm import add_norm
+
+        ops = replace(ops, add_norm=add_norm)
+    if "rope" in options.kernels:
+        from .kernels.rope import split_rotate
+
+        if spec.qk_norm:
+            raise Unsupported("the rope kernel does not take a QK norm")
+        ops = replace(ops, split_rotate=split_rotate)
+    if "swiglu" in options.kernels:
+        from .kernels.swiglu import swiglu
+
+        if "epilogue" in options.kernels and not takes_epilogue(spec):
+            raise Unsupported("the epilogue kernel needs an MLP without biases whose sizes are multiples of 8")
+        ops = replace(ops, swiglu=partial(swiglu, products=products, epilogue="epilogue" in options.kernels))
+    return ops
+
+
+def takes_epilogue(spec: ModelSpec) -> bool:
+    return not spec.mlp_bias and spec.hidden % 8 == 0 and spec.feed_forward % 8 == 0
+
+
+class CompactNetwork(Network):
+    module: Llama
+
+    def __init__(
+        self, spec: ModelSpec, weights: Mapping[str, Tensor], options: StepOptions, device: torch.device
+    ) -> None:
+        fp8 = options.precision == "fp8"
+        if fp8 and any(size % 16 for size in (spec.hidden, spec.feed_forward, *spec.qkv_widths)):
+            raise Unsupported("fp8 products need hidden, feed-forward and attention widths that are multiples of 16")
+        self._options, self._products = options, Products(fp8, overlap="overlap" in options.kernels)
+        self._head_products = Products(fp8 and spec.vocab % 16 == 0)
+        with device:
+            self.module = Llama(
+                spec,
+                dtype=torch.bfloat16 if options.low_precision else torch.float32,
+                stream_dtype=torch.bfloat16 if options.residual == "bf16" else torch.float32,
+                ops=fused_ops(spec, options, self._products),
+                recompute=options.checkpoint,
+            )
+        self.module.load(weights)
+        self._cross_entropy = cross_entropy
+        if options.compile:
+            for block in self.module.blocks:
+                block.compile(fullgraph=True, dynamic=False)
+            self._cross_entropy = torch.compile(cross_entropy, fullgraph=True, dynamic=False)
+        self._chunk_elements = None
+        if device.type == "cuda":  # bf16 logits take at most a 32nd of the memory that this process may use
+            allowed = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
+            self._chunk_elements = min(CHUNK_ELEMENTS["cuda"], int(allowed) // 64)
+        self._chosen = False
+
+    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, documents: int, scale: Tensor) -> Tensor:
+        model = self.module
+        if not self._chosen and positions is None:
+            self.attention = fastest_attention(model.spec, (len(ids), ids.shape[1]), model.dtype, ids.device)
+            self._chosen = True
+        with sdpa_kernel(BACKENDS[self.attention]) if self.attention and positions is None else nullcontext():
+            hidden = model(ids, positions, documents)
+            if self._options.loss == "full":
+                loss = self._cross_entropy(model.logits(hidden), targets, scale)
+                loss.backward()
+            else:
+                loss, gradient = chunked_output(
+                    hidden,
+                    model.head,
+                    targets,
+                    scale,
+                    fused=self._options.loss == "fused",
+                    products=self._head_products,
+                    chunk_elements=self._chunk_elements,
+                )
+                hidden.backward(gradient)
+        self._products.join()
+        if self._options.compile:
+            support.require_compiled()
+        return loss.detach()
+
+    def named(self, pick: Pick = Tensor.detach) -> dict[str, Tensor]:
+        return self.module.named(pick)

@@ -1,0 +1,67 @@
+"""The switches of a training step. Imports no torch, so a config can be checked before any device is touched."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, get_args
+
+Precision = Literal["fp32", "tf32", "bf16", "fp8"]
+ModelKind = Literal["transformers", "compact"]
+OptimizerKind = Literal["plain", "fused", "flat"]
+LossKind = Literal["full", "chunked", "fused"]
+Residual = Literal["fp32", "bf16"]
+Kernel = Literal["norm", "rope", "swiglu", "epilogue", "accumulate", "overlap"]
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """The defaults are plain Transformers in fp32. docs/native.md describes each switch."""
+
+    precision: Precision = "fp32"
+    model: ModelKind = "transformers"
+    optimizer: OptimizerKind = "plain"
+    loss: LossKind = "full"
+    residual: Residual = "fp32"
+    kernels: tuple[Kernel, ...] = ()
+    compile: bool = False
+    graph: bool = False
+    checkpoint: bool = False
+    micro_batch: int | None = None
+    """Sequences in one forward and backward pass. None is the whole batch."""
+
+    def __post_init__(self) -> None:
+        for name, values, kind in (
+            ("precision", [self.precision], Precision),
+            ("model", [self.model], ModelKind),
+            ("optimizer", [self.optimizer], OptimizerKind),
+            ("loss", [self.loss], LossKind),
+            ("residual", [self.residual], Residual),
+            ("kernels", self.kernels, Kernel),
+        ):
+            if unknown := [value for value in values if value not in get_args(kind)]:
+                raise ValueError(f"{name}: expected one of {', '.join(get_args(kind))}, found {unknown[0]!r}")
+        ours = self.kernels or self.graph or self.optimizer == "flat" or self.loss != "full" or self.residual != "fp32"
+        kernels = set(self.kernels)
+        for broken, message in (
+            (ours and self.model != "compact", "kernels, graph, loss, residual and optimizer=flat need model=compact"),
+            (self.compile and self.model != "compact", "compile needs model=compact; hf-compile compiles Transformers"),
+            (self.compile and kernels, "kernels replace compiled blocks: choose kernels or compile"),
+            (self.graph and self.optimizer == "plain", "graph needs optimizer=fused or flat"),
+            (self.residual == "bf16" and not self.low_precision, "residual=bf16 needs precision=bf16 or fp8"),
+            ("epilogue" in kernels and "swiglu" not in kernels, "the epilogue kernel needs the swiglu kernel"),
+            ("epilogue" in kernels and self.precision == "fp8", "the epilogue kernel does not run in fp8"),
+            (kernels & {"swiglu", "overlap"} and "accumulate" not in kernels, "swiglu and overlap need accumulate"),
+            (self.precision == "fp8" and "accumulate" not in kernels, "precision=fp8 needs the accumulate kernel"),
+            (self.micro_batch is not None and self.micro_batch < 1, "micro_batch must be at least 1"),
+        ):
+            if broken:
+                raise ValueError(message)
+
+    @property
+    def low_precision(self) -> bool:
+        return self.precision in ("bf16", "fp8")
+
+    def features(self) -> list[str]:
+        """What differs from the defaults, spelled as overrides."""
+        changed = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
+        if self.kernels:
+            changed["kernels"] = f"[{','.join(self.kernels)}]"
+        return [f"{name}={str(value).lower()}" for name, value in changed.items()]

@@ -1,0 +1,152 @@
+"""Matrix products whose weight gradient goes straight into the fp32 gradient: no cast, no copy, no separate sum."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layers import Matrix
+
+# How many weight gradients may be in flight on the second stream. Each keeps its operands alive.
+IN_FLIGHT = 2
+
+
+class Operand(NamedTuple):
+    """[rows, inner], to be multiplied along `inner`. An fp8 operand's values are `data * scale`."""
+
+    data: Tensor
+    scale: Tensor | None = None
+
+
+def working(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    return matrix.weight.detach().to(dtype) if matrix.working is None else matrix.working
+
+
+def gradient_of(matrix: Matrix) -> tuple[Tensor, bool]:
+    """The weight's gradient, and whether it is new. A new one holds stale values, which must be overwritten."""
+    fresh = matrix.weight.grad is None
+    if matrix.weight.grad is None:
+        matrix.weight.grad = torch.empty_like(matrix.weight) if matrix.slot is None else matrix.slot
+    return matrix.weight.grad, fresh
+
+
+def multiply(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
+    """a @ b.T + bias."""
+    if a.scale is None or b.scale is None:
+        return F.linear(a.data, b.data, bias)
+    # Fast accumulation is accurate enough for activations, whose two operands are both e4m3, and not for gradients.
+    fast = a.data.dtype == b.data.dtype
+    return torch._scaled_mm(a.data, b.data.T, a.scale, b.scale, bias, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+
+def accumulate(matrix: Matrix, a: Operand, b: Operand) -> None:
+    """Add a @ b.T to the matrix's gradient."""
+    gradient, fresh = gradient_of(matrix)
+    if a.scale is not None and b.scale is not None:
+        out = gradient if fresh else torch.empty_like(gradient)
+        torch._scaled_mm(a.data, b.data.T, a.scale, b.scale, out_dtype=torch.float32, out=out)
+        if not fresh:
+            gradient += out
+    elif a.data.dtype == gradient.dtype:
+        gradient.addmm_(a.data, b.data.T, beta=0 if fresh else 1)
+    elif gradient.is_cuda:
+        torch.addmm(gradient, a.data, b.data.T, torch.float32, beta=0 if fresh else 1, out=gradient)
+    elif fresh:  # a CPU has no bf16 product with an fp32 result
+        gradient.copy_(a.data @ b.data.T)
+    else:
+        gradient += a.data @ b.data.T
+
+
+class Products:
+    """The three products of a linear layer, in the inputs' precision or in tensor-wise scaled fp8.
+
+    With `overlap`, weight gradients run on a second stream, beside the rest of the backward pass, which does not
+    depend on them. Call `join` before reading them. Weights' gradient hooks do not fire.
+    """
+
+    def __init__(self, fp8: bool = False, overlap: bool = False) -> None:
+        self.fp8 = fp8
+        self._stream = torch.cuda.Stream() if overlap else None
+        self._in_flight: deque[tuple[torch.cuda.Event, Operand, Operand]] = deque()
+
+    def operands(self, x: Tensor, gradient: bool = False) -> tuple[Operand, Operand]:
+        """`x` and its transpose."""
+        if not self.fp8:
+            return Operand(x), Operand(x.T)
+        from .kernels.quantize import quantize
+
+        rows, columns, scale = quantize(x, torch.float8_e5m2 if gradient else torch.float8_e4m3fn)
+        return Operand(rows, scale), Operand(columns, scale)
+
+    def forward(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """The layer's output for x of [rows, inputs], and the four tensors that `backward` needs."""
+        (x_rows, x_columns), (w_rows, w_columns) = self.operands(x), self.operands(working(matrix, x.dtype))
+        bias = None if matrix.bias is None else matrix.bias.to(x.dtype)
+        return multiply(x_rows, w_rows, bias), (*x_columns, *w_columns)
+
+    def backward(self, dy: Tensor, saved: Sequence[Any], matrix: Matrix) -> Tensor:
+        """Adds to the layer's own gradients, and returns its input's."""
+        dy_rows, dy_columns = self.operands(dy, gradient=True)
+        self.add_gradient(matrix, dy_columns, Operand(*saved[:2]))
+        if matrix.bias is not None:
+            total = dy.sum(0, dtype=torch.float32)
+            matrix.bias.grad = total if matrix.bias.grad is None else matrix.bias.grad.add_(total)
+        return multiply(dy_rows, Operand(*saved[2:]))
+
+    def add_gradient(self, matrix: Matrix, a: Operand, b: Operand) -> None:
+        if self._stream is None:
+            return accumulate(matrix, a, b)
+        self.join(IN_FLIGHT - 1)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            accumulate(matrix, a, b)
+        # The allocator would hand the operands to the main stream as soon as they were dropped.
+        self._in_flight.append((self._stream.record_event(), a, b))
+
+    def join(self, keep: int = 0) -> None:
+        while len(self._in_flight) > keep:
+            torch.cuda.current_stream().wait_event(self._in_flight.popleft()[0])
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return _Linear.apply(x, matrix, self)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Matrix, products: Products) -> Tensor:
+        y, saved = products.forward(x.flatten(0, -2), matrix)
+        ctx.save_for_backward(*saved)
+        ctx.matrix, ctx.products = matrix, products
+        return y.unflatten(0, x.shape[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        dx = ctx.products.backward(dy.flatten(0, -2), ctx.saved_tensors, ctx.matrix)
+        return dx.unflatten(0, dy.shape[:-1]), None, None
+
+
+def embed(ids: Tensor, table: Matrix, pad_id: int | None) -> Tensor:
+    """A look-up whose backward pass adds rows to the table's gradient, rather than build a second table of zeros."""
+    return _Embed.apply(table.weight, ids, table, pad_id)
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, table: Matrix, pad_id: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.table, ctx.pad_id = table, pad_id
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, ...]:
+        ids, rows = ctx.saved_tensors[0].flatten(), dy.flatten(0, -2)
+        gradient, fresh = gradient_of(ctx.table)
+        if fresh:
+            gradient.zero_()
+        if ctx.pad_id is not None:
+            rows = rows * (ids != ctx.pad_id % len(gradient))[:, None]
+        gradient.index_add_(0, ids, rows)
+        return None, None, None, None

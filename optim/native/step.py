@@ -1,0 +1,193 @@
+"""The training step that the benchmark times, for use in your own loop as well."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch
+from ..errors import Unsupported
+from ..spec import ModelSpec
+from ..trainer import AdamWSettings, Trainer
+from . import support
+from .graph import Graphed
+from .networks import CompactNetwork, Network, TransformersNetwork
+from .optimizer import FlatAdamW, Optimizer, TorchAdamW
+from .options import StepOptions
+
+
+class TrainStep(Trainer):
+    """Forward, backward, clipping and AdamW on one device. Build it with `from_transformers` or `from_weights`.
+
+    Batches may differ in shape. A compiled or graphed step pads each to the largest shape that it has seen, so a
+    short last batch costs no compile and trains exactly as it would unpadded.
+    """
+
+    def __init__(self, network: Network, options: StepOptions, settings: AdamWSettings, device: torch.device) -> None:
+        self.network, self.options, self.device = network, options, device
+        self.steps = 0
+        self.optimizer: Optimizer
+        if options.optimizer == "flat":
+            dtype = torch.bfloat16 if options.low_precision else torch.float32
+            self.optimizer = FlatAdamW(network.module, settings, dtype)
+        else:
+            self.optimizer = TorchAdamW(network.module, settings, fused=options.optimizer == "fused")
+        self._inputs = torch.empty(0, 0, 0, dtype=torch.int64, device=device)  # ids, targets, perhaps positions
+        self._documents = 0
+        self._scale = torch.zeros((), device=device)
+        self._graphed: Graphed | None = None
+
+    @classmethod
+    def from_transformers(
+        cls,
+        model: Any,
+        options: StepOptions | None = None,
+        settings: AdamWSettings | None = None,
+        device: torch.device | str | None = None,
+    ) -> "TrainStep":
+        """With `model=transformers` the model is trained in place; the compact model takes a copy of its weights."""
+        options, device = options or StepOptions(), _indexed(model.device if device is None else device)
+        if options.model == "compact":
+            if not all(parameter.requires_grad for parameter in model.parameters()):
+                raise Unsupported("the compact model trains every weight, and this model has frozen ones")
+            spec = ModelSpec.from_config(model.config.to_dict())
+            return cls.from_weights(spec, model.state_dict(), options, settings, device)
+        support.require(options, device)
+        return cls(TransformersNetwork(model, options, device), options, settings or AdamWSettings(), device)
+
+    @classmethod
+    def from_weights(
+        cls,
+        spec: ModelSpec,
+        weights: Mapping[str, Tensor],
+        options: StepOptions,
+        settings: AdamWSettings | None = None,
+        device: torch.device | str = "cpu",
+    ) -> "TrainStep":
+        """The compact model, from weights under Transformers' names. Does not import Transformers."""
+        if options.model != "compact":
+            raise ValueError("from_weights builds the compact model: pass options with model='compact'")
+        device = _indexed(device)
+        support.require(options, device)
+        with _current(device):
+            return cls(CompactNetwork(spec, weights, options, device), options, settings or AdamWSettings(), device)
+
+    def step(self, batch: Batch, lr: float) -> Tensor:
+        with self._context():
+            self._upload(batch)
+            self.optimizer.set_lr(lr)
+            if self.options.graph:
+                self._graphed = self._graphed or Graphed()
+            loss = self._graphed(self._train) if self._graphed else self._train()
+        self.steps += 1
+        return loss
+
+    def gradients(self, batch: Batch) -> dict[str, Tensor]:
+        with self._context():
+            self._upload(batch)
+            self._backward()
+        gradients = self.network.named(lambda parameter: parameter.grad)
+        self.optimizer.zero_grad()
+        return gradients
+
+    def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
+        for parameter in self.optimizer.parameters:
+            parameter.grad = torch.empty_like(parameter)
+        for name, view in self.network.named(lambda parameter: parameter.grad).items():
+            view.copy_(gradients[name])
+        with self._context():
+            self.optimizer.set_lr(lr)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.steps += 1
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.network.named()
+
+    def reset(self, weights: Mapping[str, Tensor]) -> None:
+        self.load_state_dict({"weights": weights, "steps": 0})
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy on the CPU, under Transformers' names. A step with any other options can load it."""
+        parts = {"weights": self.weights(), **self._moments()}
+        copies = {part: {name: x.to("cpu", copy=True) for name, x in views.items()} for part, views in parts.items()}
+        return {**copies, "steps": self.steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Checks every name and shape first, so a state that does not fit changes nothing."""
+        moments = self._moments() if state["steps"] else {}
+        for part, views in {"weights": self.weights(), **moments}.items():
+            for name, view in views.items():
+                if name not in state.get(part, ()) or state[part][name].shape != view.shape:
+                    raise ValueError(f"expected {name} of shape {list(view.shape)} in the state's {part}")
+        for name, view in self.weights().items():
+            view.copy_(state["weights"][name])
+        self.steps = state["steps"]
+        self.optimizer.restart(self.steps)
+        for part, views in moments.items():
+            for name, view in views.items():
+                view.copy_(state[part][name])
+
+    def _moments(self) -> dict[str, dict[str, Tensor]]:
+        moments = self.optimizer.moments()
+        means, squares = ({p: pair[index] for p, pair in moments.items()} for index in range(2))
+        return {"exp_avg": self.network.named(means.get), "exp_avg_sq": self.network.named(squares.get)}
+
+    def _upload(self, batch: Batch) -> None:
+        sequences, length = batch.ids.shape
+        if self.options.graph or self.options.compile:
+            sequences, length = max(sequences, self._inputs.shape[1]), max(length, self._inputs.shape[2])
+        if self.options.precision == "fp8":  # its products take whole groups of 16 tokens
+            length += -length % 16
+        batch = batch.padded_to(sequences, length)
+        inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
+        documents = self._documents
+        if batch.positions is not None:
+            most = max(int((part == 0).sum()) for part in batch.positions.split(self.options.micro_batch or sequences))
+            if most > documents:  # with room to spare, as a change means a new graph
+                documents = 2 * most
+        if (inputs.shape, documents) != (self._inputs.shape, self._documents):
+            self._graphed = None
+            self._inputs, self._documents = torch.empty_like(inputs, device=self.device), documents
+        self._inputs.copy_(inputs.pin_memory() if self._inputs.is_cuda else inputs, non_blocking=True)
+        self._scale.fill_(1 / max(batch.target_count, 1))
+
+    def _backward(self) -> Tensor:
+        self.optimizer.zero_grad()
+        losses = [
+            self.network.backward(part[0], part[1], part[2] if len(part) > 2 else None, self._documents, self._scale)
+            for part in self._inputs.split(self.options.micro_batch or self._inputs.shape[1], dim=1)
+        ]
+        return sum(losses[1:], losses[0])
+
+    def _train(self) -> Tensor:
+        loss = self._backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    @contextmanager
+    def _context(self) -> Iterator[None]:
+        """TF32 is a setting of the whole process, so it is put back after each call."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.options.precision == "tf32" else "highest")
+        try:
+            with _current(self.device):
+                yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+
+def _indexed(device: torch.device | str) -> torch.device:
+    return torch.empty(0, device=device).device
+
+
+def _current(device: torch.device) -> Any:
+    """Triton, streams and graphs all work on the current CUDA device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
