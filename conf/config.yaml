@@ -1,0 +1,51 @@
+defaults:
+  - _self_
+  - model: tiny
+  - data: builtin
+  - protocol: default
+  - tracker: none
+  - experiment: native
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+workload:
+  batch_size: 8 # sequences per optimizer step; each model preset sets its own shape
+  seq_len: 128
+  documents: concatenated # or isolated: attention stays inside each document
+  seed: 0
+  lr: 3.0e-4
+  schedule: cosine # or constant
+  warmup_steps: 3
+  total_steps: 10000
+  betas: [0.9, 0.95]
+  eps: 1.0e-8
+  weight_decay: 0.1
+  max_grad_norm: 1.0
+
+device: auto # or cpu, cuda, cuda:N
+memory_limit_gib: null # a cap on each arm's GPU memory
+token_budget: null # project each arm's time for a run of this many tokens
+every_arm: {} # settings for all arms that do not state their own, such as +every_arm.micro_batch=search
+out: runs
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${out}/sweeps/${now:%Y%m%d-%H%M%S}
+    subdir: .
+  job:
+    name: gpu-receipts
+    chdir: false
+  help:
+    template: |
+      usage: gpu-receipts run [experiment=NAME] [KEY=VALUE ...] [flags]
+
+      Measures each arm, checks that the training is unchanged, and writes a receipt.
+      Flags: -m sweeps, --cfg job prints every key, --config-dir DIR adds your own configs, --hydra-help lists the rest.
+
+      Groups (GROUP=OPTION):
+
+      $APP_CONFIG_GROUPS
+      Example: gpu-receipts run model=smollm2-135m data.path=book.txt 'arms=[eager,tuned]' workload.batch_size=8

@@ -1,0 +1,26 @@
+# @package _global_
+family: native
+arms: [eager, tuned, hf-compile, hf-graphs, hf-liger]
+
+arm:
+  # The ladder: each rung adds one thing to the rung that it extends.
+  eager: {role: baseline}
+  tf32: {extends: eager, precision: tf32}
+  bf16: {extends: tf32, precision: bf16}
+  fused-adamw: {extends: bf16, optimizer: fused}
+  compact: {extends: fused-adamw, model: compact}
+  compiled: {extends: compact, compile: true}
+  graph: {extends: compiled, graph: true}
+  fused-loss: {extends: graph, loss: fused}
+  flat-adamw: {extends: fused-loss, optimizer: flat}
+  kernels: {extends: flat-adamw, compile: false, kernels: [accumulate, norm, rope, swiglu]}
+  epilogue: {extends: kernels, kernels: [accumulate, norm, rope, swiglu, epilogue]}
+  overlap: {extends: epilogue, kernels: [accumulate, norm, rope, swiglu, epilogue, overlap]}
+
+  tuned: {tuned: true}
+  tuned-fp8: {extends: tuned, precision: fp8}
+
+  hf-compile: {role: peer, peer: compile}
+  hf-graphs: {role: peer, peer: graphs}
+  hf-liger: {role: peer, peer: liger}
+  hf-float8: {role: peer, peer: float8}

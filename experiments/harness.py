@@ -1,0 +1,168 @@
+"""The order of an experiment: rounds of arms, the baseline once more, and a receipt on disk after each."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..receipts import store
+from ..receipts.derive import derive
+from ..receipts.privacy import scrub, scrub_values
+from ..receipts.schema import Arm, Receipt
+from . import environment
+from .config import Config
+from .errors import InputError
+from .families import family
+from .processes import Supervisor
+from .progress import Progress, Report
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One run of one arm, in processes of its own."""
+
+    name: str
+    round: int
+    closing: bool = False
+
+    @property
+    def first(self) -> bool:
+        """Parity is checked on an arm's first turn."""
+        return self.round == 0 and not self.closing
+
+
+@dataclass
+class Run:
+    """What a bench works with. It adds what it learns to `receipt`, arms aside."""
+
+    receipt: Receipt
+    supervisor: Supervisor
+    progress: Progress
+    out: Path
+
+
+class Bench(ABC):
+    """How one family runs its arms."""
+
+    writes = True
+    """False on all but one of the machines that share an experiment."""
+
+    @abstractmethod
+    def prepare(self, run: Run) -> None:
+        """Do what all arms share. Raises InputError for input that turns out to be unusable."""
+
+    @abstractmethod
+    def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
+        """The turn's raw results. An arm's failure is a row and never an exception."""
+
+    def finish(self, run: Run) -> None:  # noqa: B027
+        """Add what follows from all arms together, before the receipt is marked complete."""
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, receipt: Receipt, path: Path) -> None:
+        self.receipt, self.path = receipt, path
+
+
+def turns(config: Config[Any]) -> list[Turn]:
+    """The baseline opens and closes the experiment, so that its drift spans every other arm."""
+    order = sorted(config.arms, key=lambda name: config.arm[name].role != "baseline")
+    rounds = config.protocol.rounds
+    plan = [Turn(order[(at + r) % len(order)], r) for r in range(rounds) for at in range(len(order))]
+    if config.arm[order[0]].role == "baseline":
+        plan.append(Turn(order[0], rounds, closing=True))
+    return plan
+
+
+def run_experiment(
+    config: Config[Any], progress: Progress | None = None, bench: Bench | None = None
+) -> tuple[Receipt, Path]:
+    """Measure every arm, and return the receipt with its path. Raises InputError, or Interrupted on Ctrl-C."""
+    progress, out = progress or Progress(), Path(config.out).expanduser()
+    bench = bench or family(config.family).bench(config)
+    now = datetime.now(UTC)
+    receipt = Receipt(
+        id=f"{config.family}-{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+        created=now.isoformat(timespec="seconds"),
+        family=config.family,
+        evidence="measured",
+        complete=False,
+        config=config.stored(),
+        environment=environment.describe(),
+        arms=[],
+    )
+    path = out / f"{receipt.id}.json"
+
+    def save() -> Receipt:
+        sealed = _scrubbed(derive(receipt))
+        if bench.writes:
+            try:
+                out.mkdir(parents=True, exist_ok=True)
+                store.write(sealed, path)
+            except OSError as error:
+                raise InputError(f"out: cannot write to {out}: {error.strerror}") from None
+        return sealed
+
+    save()
+    try:
+        with Supervisor() as supervisor:
+            run = Run(receipt, supervisor, progress, out)
+            try:
+                bench.prepare(run)
+            except InputError:
+                path.unlink(missing_ok=True)  # nothing was measured
+                raise
+            _take_turns(config, bench, run, save)
+            bench.finish(run)
+    except KeyboardInterrupt:
+        raise Interrupted(save(), path) from None
+    receipt.complete = True
+    return save(), path
+
+
+def _take_turns(config: Config[Any], bench: Bench, run: Run, save: Callable[[], Receipt]) -> None:
+    arms: dict[str, Arm] = {}
+    plan = turns(config)
+    for number, turn in enumerate(plan, 1):
+        if not turn.first and arms[turn.name].status != "ok":
+            continue
+        again = " again, for drift" if turn.closing else f", round {turn.round + 1}" if turn.round else ""
+        label = f"[{number}/{len(plan)}] {turn.name}{again}"
+        with run.progress.task(label) as report:
+            result = bench.measure(run, turn, report)
+        rate = f"{result.tokens_per_s:,.0f} tokens/s" if result.tokens_per_s else None
+        run.progress.say(f"{label}: {rate or result.status}")
+        for sample in result.samples:
+            sample.round = turn.round
+        arms[turn.name] = result if turn.first else _merged(arms[turn.name], result, turn)
+        run.receipt.arms = [arms[name] for name in config.arms if name in arms]
+        save()
+
+
+def _merged(arm: Arm, later: Arm, turn: Turn) -> Arm:
+    """Set-up time, parity and details stay those of the first turn."""
+    if later.status != "ok":
+        when = "its closing run" if turn.closing else f"round {turn.round + 1}"
+        return arm.model_copy(update={"status": later.status, "reason": f"in {when}: {later.reason}"})
+    if turn.closing:
+        return arm.model_copy(update={"closing_samples": later.samples})
+    peaks = [peak for peak in (arm.peak_memory_bytes, later.peak_memory_bytes) if peak is not None]
+    joules = arm.energy_joules + later.energy_joules if arm.energy_joules and later.energy_joules else None
+    update = {"samples": arm.samples + later.samples, "peak_memory_bytes": max(peaks, default=None)}
+    return arm.model_copy(update=update | {"energy_joules": joules})
+
+
+def _scrubbed(receipt: Receipt) -> Receipt:
+    """Free text is where a library's message can carry a path or a name."""
+    for arm in receipt.arms:
+        arm.reason, arm.details = arm.reason and scrub(arm.reason), scrub_values(arm.details)
+    receipt.warnings = scrub_values(receipt.warnings)
+    return receipt
+
+
+def succeeded(receipt: Receipt) -> bool:
+    """Arms that are unsupported or out of memory do not fail a run."""
+    return receipt.complete and not any(arm.status in ("failed", "parity_failed") for arm in receipt.arms)

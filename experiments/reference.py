@@ -1,0 +1,133 @@
+"""The run that every arm is held against: Transformers in fp32 with torch's AdamW, sharing no code with the arms."""
+
+import gc
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..optim.batch import IGNORE, Batch
+from ..optim.errors import Unsupported
+from ..optim.trainer import AdamWSettings, Trainer
+from ..receipts.schema import Evidence, Model
+from . import models
+from .errors import InputError
+from .job import Job
+from .measure import Training, gather_evidence
+from .messages import Result
+from .meters import Meter, torch_device
+from .timing import Timer
+
+TOKENS_AT_ONCE = 2048
+
+
+class Reference(Trainer):
+    """Packed documents run in rows of their own, so isolation does not rest on any attention mask."""
+
+    def __init__(self, model: Any, settings: AdamWSettings) -> None:
+        self.model, self.settings = model, settings
+        self._optimizer = self._new_optimizer()
+
+    def step(self, batch: Batch, lr: float) -> Tensor:
+        loss = self._backward(batch)
+        self._update(lr)
+        return loss
+
+    def gradients(self, batch: Batch) -> dict[str, Tensor]:
+        self._backward(batch)
+        return {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+
+    def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
+        for name, parameter in self.model.named_parameters():
+            parameter.grad = gradients[name].to(parameter.device, copy=True) if parameter.requires_grad else None
+        self._update(lr)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self.model.named_parameters()}
+
+    def reset(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.weights().items():
+            parameter.copy_(weights[name])
+        self._optimizer = self._new_optimizer()
+
+    def synchronize(self) -> None:
+        """Nothing here is timed."""
+
+    def _new_optimizer(self) -> torch.optim.AdamW:
+        groups = [
+            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
+            for decays, decay in ((True, self.settings.weight_decay), (False, 0.0))
+        ]
+        return torch.optim.AdamW(groups, betas=self.settings.betas, eps=self.settings.eps, foreach=False)
+
+    def _backward(self, batch: Batch) -> Tensor:
+        self.model.zero_grad()
+        batch, total = batch.unpacked(), torch.zeros((), dtype=torch.float64)
+        rows = max(TOKENS_AT_ONCE // batch.ids.shape[1], 1)
+        for ids, targets in zip(batch.ids.split(rows), batch.targets.split(rows), strict=True):
+            logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits.flatten(0, 1)
+            summed = F.cross_entropy(logits, targets.flatten().to(logits.device), ignore_index=IGNORE, reduction="sum")
+            loss = summed / max(batch.target_count, 1)
+            loss.backward()
+            total += loss.item()
+        return total
+
+    def _update(self, lr: float) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.max_grad_norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+
+
+def run_reference(job: Job) -> Result:
+    """Write the initial weights for every arm, then train from them."""
+    config = job.config
+    try:
+        device = torch_device(config.device)
+    except Unsupported as error:
+        raise InputError(str(error)) from None
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    job.progress("loading the model" if config.model.pretrained else "drawing the weights")
+    torch.manual_seed(config.workload.seed)
+    model = models.build(job.description, config.model.source if config.model.pretrained else None)
+    facts = _publish(model, job)
+    evidence = _train(job, model, device) if device.type == "cuda" else None
+    if evidence is None:
+        if device.type == "cuda":
+            del model
+            gc.collect()
+            model = job.transformers_model(torch.device("cpu"))
+        evidence = _train(job, model, torch.device("cpu"))
+    assert evidence is not None
+    if None in evidence.losses:
+        raise FloatingPointError("its loss is not finite; lower workload.lr")
+    (job.folder / "reference.json").write_text(evidence.model_dump_json(), encoding="utf-8")
+    return Result(reference=evidence, model=facts)
+
+
+def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:
+    """None where the GPU is too small."""
+    try:
+        trainer = Reference(model.to(device), job.adamw)
+        return gather_evidence(Training(job, trainer), Timer(trainer.synchronize), Meter())[0]
+    except torch.OutOfMemoryError:
+        if device.type == "cpu":
+            raise
+        return None
+
+
+def _publish(model: Any, job: Job) -> Model:
+    path, stored = job.folder / "weights.safetensors", model.state_dict()
+    save_file({name: parameter.detach().contiguous() for name, parameter in model.named_parameters()}, path)
+    buffers = {name: buffer.clone().contiguous() for name, buffer in model.named_buffers() if name in stored}
+    save_file(buffers, job.folder / "buffers.safetensors")
+    facts = Model(architecture=model.config.model_type, parameters=model.num_parameters())
+    if job.config.model.pretrained:
+        with path.open("rb") as file:
+            facts.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    return facts

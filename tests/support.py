@@ -1,0 +1,62 @@
+"""What tests of every family share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from gpu_receipts.receipts import store
+
+# Overrides for the shortest real run.
+QUICK = ("protocol=quick", "device=cpu", "workload.batch_size=4", "workload.seq_len=32", "data.max_tokens=65536")
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "gpu_receipts.experiments", *map(str, arguments)]
+
+
+def user_environment(**extra):
+    """As a user has it, without Triton's interpreter, and with this folder importable for `factory` arms."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    return inherited | {"PYTHONPATH": paths} | extra
+
+
+def cli(*arguments, cwd=None, **variables):
+    """Run `gpu-receipts` in a process of its own."""
+    environment = user_environment(**variables)
+    return subprocess.run(command(*arguments), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+
+
+def only_receipt(folder):
+    (path,) = Path(folder).rglob("*.json")
+    return store.read(path), path
+
+
+def relative_error(found, expected):
+    found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
+    assert found.shape == expected.shape
+    assert torch.isfinite(found).all()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def worst_error(found, expected):
+    """The largest relative error among two sets of named tensors."""
+    assert found.keys() == expected.keys()
+    return max(relative_error(found[name], expected[name]) for name in expected)
+
+
+def small_model(kind="llama", seed=0, **changes):
+    """A Transformers model whose norms and biases are random too, so that a mistake in any of them shows."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 211, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | changes))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.train()
