@@ -1,0 +1,131 @@
+"""Find OpenCL devices and choose one. Imports no torch."""
+
+import ctypes
+import os
+import tempfile
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import Unsupported
+
+try:
+    import pyopencl as cl
+except ImportError as error:
+    raise Unsupported(f"pyopencl does not load ({error}); run: pip install --force-reinstall pyopencl") from error
+
+KINDS = ("gpu", "accelerator", "cpu")
+"""In order of preference."""
+
+ADVICE = (
+    "Install your GPU's OpenCL driver (AMD on Linux: ROCm's OpenCL runtime, or mesa-opencl-icd with "
+    "RUSTICL_ENABLE=radeonsi), or run on the CPU: pip install 'pyopencl[pocl]'"
+)
+SYSTEM_DRIVERS = Path("/etc/OpenCL/vendors")
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_bytes: int
+    buffer_bytes: int
+    work_group: int
+    local_bytes: int
+
+
+RADEON_610M = Limits(memory_bytes=512 * 2**20, buffer_bytes=384 * 2**20, work_group=256, local_bytes=64 * 2**10)
+"""The lowest that its drivers have been reported to offer."""
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kind: str
+    platform: str
+    driver: str
+    compute_units: int
+    vector_width: int
+    shares_memory: bool
+    limits: Limits
+    handle: Any = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, handle: Any) -> "Device":
+        # A simulator claims every type at once, and whatever runs on a CPU must never be called a GPU.
+        if handle.type & cl.device_type.CPU:
+            kind = "cpu"
+        else:
+            kind = "gpu" if handle.type & cl.device_type.GPU else "accelerator"
+        work_group = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
+        return cls(
+            name=handle.name.strip(),
+            kind=kind,
+            platform=handle.platform.name.strip(),
+            driver=handle.driver_version.strip(),
+            compute_units=handle.max_compute_units,
+            vector_width=handle.native_vector_width_float,
+            shares_memory=kind == "cpu" or bool(handle.host_unified_memory),
+            limits=Limits(handle.global_mem_size, handle.max_mem_alloc_size, work_group, handle.local_mem_size),
+            handle=handle,
+        )
+
+    def within(self, **limits: int) -> "Device":
+        """The same device held to lower `Limits`, to leave room for other work or to stand in for a smaller one."""
+        for name, value in limits.items():
+            if name not in vars(self.limits) or value < 1:
+                raise ValueError(f"expected a positive limit on {', '.join(vars(self.limits))}, found {name}={value}")
+        lowered = {name: min(value, getattr(self.limits, name)) for name, value in limits.items()}
+        return replace(self, limits=replace(self.limits, **lowered))
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.kind.upper()} device, {self.platform} {self.driver})"
+
+
+def list_devices() -> list[Device]:
+    """Every usable device once: GPUs first, then the one with more memory, then the newer driver."""
+    _register_nvidia()
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    found: list[Device] = []
+    for platform in platforms:
+        try:
+            handles = platform.get_devices()
+        except cl.Error:  # a driver that is installed without its hardware
+            continue
+        seen = [device.handle for device in found]
+        found += [Device.of(h) for h in handles if h.available and h.compiler_available and h not in seen]
+    found.sort(key=lambda device: device.driver, reverse=True)
+    return sorted(found, key=lambda d: (KINDS.index(d.kind), 0 if d.kind == "cpu" else -d.limits.memory_bytes))
+
+
+def choose_device(wanted: str = "auto") -> Device:
+    """`wanted` is `auto`, a kind, or part of a device's name, platform or driver version, in any case."""
+    devices = list_devices()
+    if not devices:
+        raise Unsupported(f"found no OpenCL device. {ADVICE}")
+    text = wanted.lower()
+    for device in devices:
+        if device.kind == text if text in KINDS else text == "auto" or text in str(device).lower():
+            return device
+    advice = f". {ADVICE}" if text in KINDS else ""
+    raise Unsupported(f"expected an OpenCL device matching '{wanted}', found {'; '.join(map(str, devices))}{advice}")
+
+
+@cache
+def _register_nvidia() -> tempfile.TemporaryDirectory[str] | None:
+    """Containers often have NVIDIA's OpenCL library without the file that announces it. Cached to keep the folder."""
+    announced = list(SYSTEM_DRIVERS.glob("*.icd"))
+    if os.name != "posix" or "OCL_ICD_VENDORS" in os.environ or any("nvidia" in path.name for path in announced):
+        return None
+    try:
+        ctypes.CDLL(library := "libnvidia-opencl.so.1")
+    except OSError:
+        return None
+    folder = tempfile.TemporaryDirectory(prefix="opencl-vendors-")
+    Path(folder.name, "nvidia.icd").write_text(f"{library}\n")
+    for path in announced:
+        Path(folder.name, path.name).symlink_to(path)
+    os.environ["OCL_ICD_VENDORS"] = folder.name
+    return folder
