@@ -34,7 +34,7 @@ class Stream:
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(self.ids.astype("<u4")).hexdigest()
+        return hashlib.sha256(self.ids.astype("<u4").data).hexdigest()
 
 
 def load(data: DataConfig, count: int, vocab: int, seed: int = 0, default_tokenizer: str = "bytes") -> Stream:

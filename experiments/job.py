@@ -75,7 +75,7 @@ class Job:
         return model
 
     @cached_property
-    def _stream(self) -> tuple[Any, Any]:
+    def _stream(self) -> tuple[Any, ...]:
         return tuple(np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r")) for name in ("ids", "ends"))
 
     def batch(self, step: int) -> Batch:

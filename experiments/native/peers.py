@@ -17,6 +17,7 @@ from ...optim.native.choose import BACKENDS, fastest_attention
 from ...optim.native.loss import cross_entropy
 from ...optim.native.networks import named_parameters, require_packing
 from ...optim.native.optimizer import decay_groups
+from ...optim.native.options import Precision
 from ...optim.trainer import Trainer
 from ..errors import first_line
 from ..job import Job, Subject
@@ -114,7 +115,7 @@ def build_peer(job: Job) -> Subject:
     has_bf16 = (
         support.holds(support.require_precision, "bf16", device) if device.type == "cuda" else support.cpu_has_bf16()
     )
-    precision = job.arm.precision or ("fp8" if kind == "float8" else "bf16" if has_bf16 else "fp32")
+    precision: Precision = job.arm.precision or ("fp8" if kind == "float8" else "bf16" if has_bf16 else "fp32")
     support.require_precision(precision, device)
     if kind in ("graphs", "liger"):
         support.require_cuda({"graphs": "reduce-overhead", "liger": "Liger"}[kind], device)

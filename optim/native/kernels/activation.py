@@ -9,19 +9,19 @@ BLOCK = 2048
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor):
+def activate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
-def differentiate(d_active: tl.tensor, gate: tl.tensor, up: tl.tensor):
+def differentiate(d_active: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
     sigmoid = tl.sigmoid(gate)
     silu = gate * sigmoid
     return d_active * up * (sigmoid + silu * (1 - sigmoid)), d_active * silu
 
 
 @triton.jit
-def _forward(gate_up: tl.tensor, active: tl.tensor, size: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _swiglu_forward(gate_up: tl.tensor, active: tl.tensor, size: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside, at = index < size, index // WIDTH * 2 * WIDTH + index % WIDTH
     gate, up = tl.load(gate_up + at, inside).to(tl.float32), tl.load(gate_up + at + WIDTH, inside).to(tl.float32)
@@ -29,9 +29,9 @@ def _forward(gate_up: tl.tensor, active: tl.tensor, size: int, WIDTH: tl.constex
 
 
 @triton.jit
-def _backward(
+def _swiglu_backward(
     d_active: tl.tensor, gate_up: tl.tensor, d_gate_up: tl.tensor, size: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside, at = index < size, index // WIDTH * 2 * WIDTH + index % WIDTH
     gate, up = tl.load(gate_up + at, inside).to(tl.float32), tl.load(gate_up + at + WIDTH, inside).to(tl.float32)
@@ -42,11 +42,15 @@ def _backward(
 
 def forward(gate_up: Tensor) -> Tensor:
     active = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-    _forward[triton.cdiv(active.numel(), BLOCK),](gate_up, active, active.numel(), active.shape[1], BLOCK, num_warps=8)
+    _swiglu_forward[triton.cdiv(active.numel(), BLOCK),](
+        gate_up, active, active.numel(), active.shape[1], BLOCK, num_warps=8
+    )
     return active
 
 
 def backward(d_active: Tensor, gate_up: Tensor) -> Tensor:
     d_gate_up, size = torch.empty_like(gate_up), d_active.numel()
-    _backward[triton.cdiv(size, BLOCK),](d_active, gate_up, d_gate_up, size, d_active.shape[1], BLOCK, num_warps=8)
+    _swiglu_backward[triton.cdiv(size, BLOCK),](
+        d_active, gate_up, d_gate_up, size, d_active.shape[1], BLOCK, num_warps=8
+    )
     return d_gate_up

@@ -14,7 +14,7 @@ def _adamw(
     master: tl.tensor, gradient: tl.tensor, mean: tl.tensor, square: tl.tensor, working: tl.tensor,
     lr_at: tl.tensor, norm_at: tl.tensor, corrections: tl.tensor, size: int, decayed: int,
     rest1: float, rest2: float, eps: float, decay: float, max_norm: float, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
     g = tl.load(gradient + index, inside)

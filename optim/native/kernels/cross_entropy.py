@@ -12,7 +12,7 @@ BLOCK, WARPS = 8192, 16
 def _to_gradient(
     logits: tl.tensor, targets: tl.tensor, scale_at: tl.tensor, losses: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program a row. The second sweep finds the row still in the L2 cache."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB

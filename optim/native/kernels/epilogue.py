@@ -38,7 +38,7 @@ _chosen: dict[tuple[object, ...], Tile] = {}
 
 
 @triton.jit
-def _corner(rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
+def _corner(rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0)
     down, right = tl.swizzle2d(tile // across, tile % across, tl.cdiv(rows, ROWS), across, GROUP)
@@ -46,11 +46,11 @@ def _corner(rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.cons
 
 
 @triton.jit
-def _forward(
+def _gate_up_forward(
     x: tl.tensor, w_gate: tl.tensor, w_up: tl.tensor, gates: tl.tensor, ups: tl.tensor, active: tl.tensor,
     rows: int, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, column = _corner(rows, WIDTH, ROWS, COLUMNS, GROUP)
     gate, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for inner in range(0, HIDDEN, INNER):
@@ -63,11 +63,11 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _down_backward(
     dy: tl.tensor, w_down: tl.tensor, gates: tl.tensor, ups: tl.tensor, d_gates: tl.tensor, d_ups: tl.tensor,
     rows: int, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, column = _corner(rows, WIDTH, ROWS, COLUMNS, GROUP)
     d_active = tl.zeros((ROWS, COLUMNS), tl.float32)
     for inner in range(0, HIDDEN, INNER):
@@ -84,7 +84,11 @@ def forward(x: Tensor, weight: Tensor, tile: Tile | None = None) -> tuple[Tensor
     gate_up, active = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight) // 2)
     inputs = _tiled([x], tile.rows, tile.inner) + _tiled(weight.chunk(2), tile.columns, tile.inner)
     _launch(
-        _forward, inputs + _tiled([*gate_up.chunk(2, 1), active], tile.rows, tile.columns), x, active.shape[1], tile
+        _gate_up_forward,
+        inputs + _tiled([*gate_up.chunk(2, 1), active], tile.rows, tile.columns),
+        x,
+        active.shape[1],
+        tile,
     )
     return gate_up, active
 
@@ -95,7 +99,7 @@ def backward(dy: Tensor, weight: Tensor, gate_up: Tensor, tile: Tile | None = No
     d_gate_up = torch.empty_like(gate_up)
     inputs = _tiled([dy], tile.rows, tile.inner) + _tiled([weight], tile.inner, tile.columns)
     halves = _tiled([*gate_up.chunk(2, 1), *d_gate_up.chunk(2, 1)], tile.rows, tile.columns)
-    _launch(_backward, inputs + halves, dy, weight.shape[1], tile)
+    _launch(_down_backward, inputs + halves, dy, weight.shape[1], tile)
     return d_gate_up
 
 

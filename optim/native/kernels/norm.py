@@ -13,10 +13,10 @@ TILE, BACKWARD_PROGRAMS = 2048, 1024
 
 
 @triton.jit
-def _forward(
+def _norm_forward(
     stream: tl.tensor, branch: tl.tensor, weight: tl.tensor, summed: tl.tensor, normed: tl.tensor, scales: tl.tensor,
     rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside, index = (row < rows) & (column < WIDTH), row * WIDTH + column
@@ -32,11 +32,11 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _norm_backward(
     d_summed: tl.tensor, d_normed: tl.tensor, summed: tl.tensor, weight: tl.tensor, scales: tl.tensor,
     d_stream: tl.tensor, d_branch: tl.tensor, d_weight: tl.tensor,
     rows: int, tiles: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     w = tl.load(weight + column, column < WIDTH, 0.0)
     partial = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -74,7 +74,7 @@ class _AddNorm(torch.autograd.Function):
         rows, tiling = stream.numel() // len(weight), _tiling(len(weight))
         summed = stream.view_as(stream) if branch is None else torch.empty_like(stream)
         normed, scales = torch.empty_like(stream, dtype=dtype), weight.new_empty(rows)
-        _forward[triton.cdiv(rows, tiling["ROWS"]),](
+        _norm_forward[triton.cdiv(rows, tiling["ROWS"]),](
             stream, branch, weight, summed, normed, scales, rows, eps, **tiling
         )
         ctx.save_for_backward(summed, weight, scales)
@@ -92,7 +92,7 @@ class _AddNorm(torch.autograd.Function):
         # The branch's gradient is the stream's, and needs a tensor of its own only for another precision.
         cast = None if ctx.branch_dtype in (None, summed.dtype) else torch.empty_like(summed, dtype=ctx.branch_dtype)
         incoming = None if d_summed is None else d_summed.contiguous(), d_normed.contiguous()
-        _backward[programs,](*incoming, summed, weight, scales, d_stream, cast, d_weight, rows, tiles, **tiling)
+        _norm_backward[programs,](*incoming, summed, weight, scales, d_stream, cast, d_weight, rows, tiles, **tiling)
         d_branch = None if ctx.branch_dtype is None else d_stream if cast is None else cast
         return d_stream, d_branch, d_weight.sum(0), None, None
 

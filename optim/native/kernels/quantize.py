@@ -10,7 +10,7 @@ TILE = 128
 
 
 @triton.jit
-def _peaks(x: tl.tensor, peaks: tl.tensor, size: int, sweeps: int, BLOCK: tl.constexpr):
+def _peaks(x: tl.tensor, peaks: tl.tensor, size: int, sweeps: int, BLOCK: tl.constexpr) -> None:
     peak = tl.zeros((BLOCK,), tl.float32)
     for sweep in range(sweeps):
         index = (tl.program_id(0).to(tl.int64) * sweeps + sweep) * BLOCK + tl.arange(0, BLOCK)
@@ -22,7 +22,7 @@ def _peaks(x: tl.tensor, peaks: tl.tensor, size: int, sweeps: int, BLOCK: tl.con
 def _cast(
     x: tl.tensor, peaks: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, scale_at: tl.tensor,
     rows: int, columns: int, peak_count: int, LARGEST: tl.constexpr, PEAKS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     across = tl.cdiv(columns, TILE)
     row = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)
     column = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)

@@ -17,7 +17,7 @@ TOKENS = 32
 def _turn(
     source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor,
     SIGN: tl.constexpr, HALF: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
     c, s = tl.load(cos + angle, inside), tl.load(sin + angle, inside) * SIGN
     tl.store(target, first * c - second * s, inside)
@@ -25,10 +25,10 @@ def _turn(
 
 
 @triton.jit
-def _forward(
+def _rope_forward(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: int, period: int,
     TURNED: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     head = tl.program_id(0) % TURNED
     token = tl.program_id(0) // TURNED * TOKENS + tl.arange(0, TOKENS)[:, None]
     pair = tl.arange(0, BLOCK)[None, :]
@@ -37,12 +37,12 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _rope_backward(
     dq: tl.tensor, dk: tl.tensor, dv: tl.tensor, d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     q_batch: int, q_token: int, q_head: int, k_batch: int, k_token: int, k_head: int,
     v_batch: int, v_token: int, v_head: int, tokens: int, length: int, period: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     every: tl.constexpr = HEADS + 2 * KV_HEADS
     head = (tl.program_id(0) % every).to(tl.int64)
     token = tl.program_id(0) // every * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -68,7 +68,7 @@ class _SplitRotate(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tuple[Tensor, ...]:
         qkv = qkv.contiguous()
         tokens, half, turned = qkv.shape[0] * qkv.shape[1], spec.head_dim // 2, spec.heads + spec.kv_heads
-        _forward[triton.cdiv(tokens, TOKENS) * turned,](
+        _rope_forward[triton.cdiv(tokens, TOKENS) * turned,](
             qkv, cos, sin, tokens, cos.numel() // half, turned, qkv.shape[2], half, TOKENS, triton.next_power_of_2(half)
         )
         ctx.save_for_backward(cos, sin)
@@ -83,7 +83,7 @@ class _SplitRotate(torch.autograd.Function):
         d_qkv, half = grads[0].new_empty(batch, length, sum(spec.qkv_widths)), spec.head_dim // 2
         strides = [stride for grad in grads for stride in grad.stride()[:3]]
         sizes = batch * length, length, cos.numel() // half, spec.heads, spec.kv_heads, half
-        _backward[triton.cdiv(batch * length, TOKENS) * (spec.heads + 2 * spec.kv_heads),](
+        _rope_backward[triton.cdiv(batch * length, TOKENS) * (spec.heads + 2 * spec.kv_heads),](
             *grads, d_qkv, cos, sin, *strides, *sizes, TOKENS, triton.next_power_of_2(half)
         )
         return d_qkv, None, None, None

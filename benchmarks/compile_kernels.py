@@ -1,0 +1,76 @@
+"""Compile every Triton kernel for other GPUs, without one, and print the shared memory that each needs.
+
+    python benchmarks/compile_kernels.py 89 120
+
+Exits with 1 if a kernel needs more than an RTX 40 or 50 card gives a block. Compiling is not running.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gpu_receipts.optim import AdamWSettings, ModelSpec
+from gpu_receipts.optim.native.kernels import activation, adamw, cross_entropy, epilogue, norm, quantize, rope
+
+SHARED_MEMORY = 99 * 1024
+
+
+def launch_everything() -> None:
+    """Through the real launchers, at the 135m model's widths, so that each kernel is specialized as in training."""
+    spec = ModelSpec(49152, 576, 1536, 30, 9, 3, 64)
+    rows, scalar = 32, torch.zeros(())
+
+    def bf16(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+
+    x, gate_up, flat = bf16(rows, spec.hidden), bf16(rows, 2 * spec.feed_forward), torch.empty(4096)
+    angles, weight = torch.empty(rows, spec.head_dim // 2), torch.empty(spec.hidden)
+    outputs = norm.add_norm(x.float(), x, weight, 1e-5, torch.bfloat16)
+    outputs += rope.split_rotate(bf16(1, rows, sum(spec.qkv_widths)), angles, angles, spec)
+    torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+    activation.backward(activation.forward(gate_up), gate_up)
+    epilogue.forward(x, bf16(2 * spec.feed_forward, spec.hidden), epilogue.FORWARD_TILES[0])
+    epilogue.backward(x, bf16(spec.hidden, spec.feed_forward), gate_up, epilogue.BACKWARD_TILES[0])
+    cross_entropy.to_gradient(bf16(rows, spec.vocab), torch.zeros(rows, dtype=torch.int64), scalar)
+    adamw.adamw(flat, flat, flat, flat, flat.bfloat16(), 2048, scalar, scalar, flat.double(), AdamWSettings())
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        quantize.quantize(x, dtype)
+
+
+def shared_memory(capability: int) -> dict[str, int]:
+    """Stands in for the driver, and turns each launch into Triton's compile-only warm-up."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    needs: dict[str, int] = {}
+    run = triton.JITFunction.run
+
+    def compile_only(kernel: triton.JITFunction, *arguments: object, warmup: bool, **options: object) -> None:
+        name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
+        needs[name] = max(needs.get(name, 0), run(kernel, *arguments, warmup=True, **options).metadata.shared)
+
+    triton.JITFunction.run = compile_only
+    try:
+        launch_everything()
+    finally:
+        triton.JITFunction.run = run
+    return needs
+
+
+def main(capabilities: list[int]) -> int:
+    most = 0
+    for capability in capabilities:
+        for name, size in shared_memory(capability).items():
+            print(f"sm_{capability} {name:28} {size:7,} bytes")
+            most = max(most, size)
+    return int(most > SHARED_MEMORY)
+
+
+if __name__ == "__main__":
+    sys.exit(main([int(word) for word in sys.argv[1:]] or [89, 120]))

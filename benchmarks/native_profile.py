@@ -1,0 +1,105 @@
+"""Where a native step's GPU time goes, and how far it stands from the card's measured ceilings.
+
+    python benchmarks/native_profile.py model=smollm2-135m workload.batch_size=16 workload.seq_len=2048 'arms=[tuned]'
+
+Takes the overrides of `gpu-receipts run`. Kernels are profiled on one stream and without the graph, so that their
+times add up; the step itself is timed as the arm has it.
+"""
+
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from gpu_receipts.experiments import models
+from gpu_receipts.experiments.run import compose
+from gpu_receipts.optim import Batch, Llama, ModelSpec, StepOptions, TrainStep, tuned_options
+from gpu_receipts.optim.native.choose import device_seconds
+
+KINDS = {
+    "attention": r"sdpa|flash|fmha|cudnn",
+    "products with SwiGLU epilogues": r"^_gate_up|^_down",
+    "matrix products": r"nvjet|gemm|cutlass|splitK",
+    "optimizer": r"_adamw|Adam|NormTwo|LpNorm",
+    "norms": r"_norm_",
+    "RoPE": r"_rope_",
+    "SwiGLU": r"_swiglu_",
+    "cross-entropy": r"_to_gradient",
+    "fp8 casts": r"_peaks|_cast",
+    "other": r"",
+}
+
+
+def ceilings() -> tuple[float, float]:
+    """bf16 FLOP/s of a large product, and bytes/s of a large copy."""
+    a = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    source = torch.randn(2**27, device="cuda")
+    return 2 * 8192**3 / device_seconds(lambda: a @ a, 100), 2 * source.nbytes / device_seconds(source.clone)
+
+
+def build(spec: ModelSpec, options: StepOptions) -> TrainStep:
+    with torch.device("cuda"):
+        weights = Llama(spec).named()
+    for weight in weights.values():
+        weight.normal_(std=0.02) if weight.ndim > 1 else weight.fill_(1)
+    return TrainStep.from_weights(spec, weights, options, device="cuda")
+
+
+def step_seconds(step: TrainStep, batch: Batch) -> float:
+    seconds = []
+    for _ in range(8):
+        start = time.perf_counter()
+        for _ in range(2):
+            step.step(batch, 1e-4)
+        step.synchronize()
+        seconds.append((time.perf_counter() - start) / 2)
+    return statistics.median(seconds[2:])
+
+
+def kernel_seconds(step: TrainStep, batch: Batch) -> Counter[str]:
+    step.step(batch, 1e-4)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        step.step(batch, 1e-4)
+        step.synchronize()
+    return Counter({f"{e.key[:100]} x{e.count}": e.self_device_time_total / 1e6 for e in trace.key_averages()})
+
+
+def report(config: Any, name: str, flops_per_s: float) -> None:
+    workload, stated = config.workload, config.arm[name].switches()
+    spec = ModelSpec.from_config(models.describe(config.model, workload.seq_len))
+    batch = Batch.of(torch.randint(spec.vocab, (workload.batch_size, workload.seq_len)))
+    options = StepOptions()
+    if config.arm[name].tuned:
+        shape = stated.get("micro_batch", workload.batch_size), workload.seq_len
+        options = tuned_options(spec, torch.device("cuda", 0), shape, stated.get("precision"))
+    options = replace(options, **stated)
+    torch.cuda.reset_peak_memory_stats()
+    seconds = step_seconds(build(spec, options), batch)
+    floor = spec.flops_per_token(workload.seq_len) * batch.tokens / flops_per_s
+    print(f"\n{name}: {' '.join(options.features())}")
+    print(f"{seconds * 1e3:.2f} ms a step, {batch.tokens / seconds:,.0f} tokens/s", end=", ")
+    print(f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB; its FLOPs at the bf16 ceiling: {floor * 1e3:.2f} ms")
+    serial = replace(options, graph=False, kernels=tuple(kernel for kernel in options.kernels if kernel != "overlap"))
+    kernels, kinds = kernel_seconds(build(spec, serial), batch), Counter[str]()
+    for kernel, spent in kernels.items():
+        kinds[next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel))] += spent
+    for label, spent in [*kinds.most_common(), ("all kernels", kinds.total()), *kernels.most_common(28)]:
+        print(f"{spent * 1e3:9.3f} ms  {label}")
+
+
+def main(overrides: list[str]) -> None:
+    config = compose(["arms=[tuned]", *overrides])
+    flops_per_s, bytes_per_s = ceilings()
+    print(f"{torch.cuda.get_device_name()}: {flops_per_s / 1e12:.0f} bf16 TFLOP/s, {bytes_per_s / 1e12:.2f} TB/s")
+    for name in config.arms:
+        report(config, name, flops_per_s)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

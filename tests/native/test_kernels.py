@@ -1,0 +1,158 @@
+"""Each kernel against its plain reference: on a GPU in fp32 and bf16, otherwise in Triton's interpreter in fp32."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import relative_error
+
+pytest.importorskip("triton")
+
+from gpu_receipts.optim import AdamWSettings, ModelSpec, layers
+from gpu_receipts.optim.native.kernels import activation, cross_entropy, epilogue, norm, rope
+from gpu_receipts.optim.native.kernels.quantize import quantize
+from gpu_receipts.optim.native.kernels.swiglu import swiglu
+from gpu_receipts.optim.native.loss import chunked_output, to_gradient
+from gpu_receipts.optim.native.optimizer import FlatAdamW, TorchAdamW
+from gpu_receipts.optim.native.products import Products
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter gets bf16 wrong without saying so.
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_()
+
+
+def matrix(inputs, outputs, bias=False):
+    made = layers.Matrix(inputs, outputs, bias).to(DEVICE)
+    for parameter in made.parameters():
+        parameter.data.normal_(std=inputs**-0.5)
+    return made
+
+
+def assert_same(fast, plain, leaves, dtype):
+    """Both functions' outputs, and the gradients that the same random output gradients give."""
+    results = []
+    for function in (fast, plain):
+        outputs = function()
+        torch.manual_seed(1)
+        torch.autograd.backward(outputs, [torch.randn(x.shape, device=DEVICE).to(x.dtype) for x in outputs])
+        results.append([*outputs, *(leaf.grad for leaf in leaves)])
+        for leaf in leaves:
+            leaf.grad = None
+    for found, expected in zip(*results, strict=True):
+        assert found.dtype == expected.dtype
+        assert relative_error(found, expected) < TOLERANCE[dtype]
+
+
+@dtypes
+@pytest.mark.parametrize(("rows", "width", "with_branch"), [(7, 1, True), (67, 72, True), (5, 2100, False)])
+def test_add_norm(rows, width, with_branch, dtype, monkeypatch):
+    monkeypatch.setattr(norm, "BACKWARD_PROGRAMS", 3)
+    stream, branch, weight = random(2, rows, width), random(2, rows, width, dtype=dtype), random(width)
+    arguments = stream, branch if with_branch else None, weight, 0.5, dtype
+    leaves = [stream, weight, *[branch] * with_branch]
+    assert_same(partial(norm.add_norm, *arguments), partial(layers.add_norm, *arguments), leaves, dtype)
+
+
+@dtypes
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "tables"), [(3, 1, 6, (19,)), (2, 2, 64, (2, 19))])
+def test_rope(heads, kv_heads, head_dim, tables, dtype):
+    spec = ModelSpec(9, 8, 8, 1, heads, kv_heads, head_dim)
+    qkv, angles = random(2, 19, sum(spec.qkv_widths), dtype=dtype), random(*tables, head_dim // 2).detach()
+
+    def run(split_rotate):  # attention hands back gradients in the transposed layout
+        return [x.transpose(1, 2) for x in split_rotate(qkv.clone(), angles.cos(), angles.sin(), spec)]
+
+    assert_same(partial(run, rope.split_rotate), partial(run, layers.split_rotate), [qkv], dtype)
+
+
+@dtypes
+@pytest.mark.parametrize(("hidden", "width", "bias", "fused"), [(13, 37, True, False), (72, 200, False, True)])
+def test_swiglu(hidden, width, bias, fused, dtype):
+    x, gate_up, down = random(3, 45, hidden, dtype=dtype), matrix(hidden, 2 * width, bias), matrix(width, hidden, bias)
+    leaves = [x, *gate_up.parameters(), *down.parameters()]
+    fast = partial(swiglu, x, gate_up, down, Products(), fused)
+    assert_same(lambda: [fast(), fast()], lambda: [layers.swiglu(x, gate_up, down) for _ in range(2)], leaves, dtype)
+
+
+@pytest.mark.parametrize("index", range(len(epilogue.FORWARD_TILES)))
+def test_every_epilogue_tile(index):
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    x, w_in, w_out = (random(*shape, dtype=dtype).detach() / 3 for shape in [(1100, 72), (272, 72), (72, 136)])
+    gate_up, active = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index])
+    assert relative_error(gate_up, x @ w_in.T) < TOLERANCE[dtype]
+    assert relative_error(active, activation.forward(gate_up)) < TOLERANCE[dtype]
+    found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index])
+    assert relative_error(found, activation.backward(x @ w_out, gate_up)) < TOLERANCE[dtype]
+
+
+@dtypes
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("labels", [[-100, 2, -100, 5], [-100] * 256 + [3, 60, -100] * 20])
+def test_chunked_output_matches_torch(labels, fused, dtype):
+    hidden, head, targets = random(len(labels), 24, dtype=dtype), matrix(24, 61), torch.tensor(labels, device=DEVICE)
+    expected = F.cross_entropy(hidden.float() @ head.weight.T, targets)
+    d_hidden, d_weight = torch.autograd.grad(expected, [hidden, head.weight])
+    loss, gradient = chunked_output(hidden, head, targets, 1 / (targets >= 0).sum(), fused=fused, chunk_elements=1)
+    for found, wanted in ((loss, expected), (gradient, d_hidden), (head.weight.grad, d_weight)):
+        assert relative_error(found, wanted) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("convert", [to_gradient, cross_entropy.to_gradient])
+def test_tile_padding_stays_out_of_the_softmax(convert):
+    logits, targets = torch.full((2, 50_257), -20.0, device=DEVICE), torch.tensor([50_256, -100], device=DEVICE)
+    losses = convert(logits, targets, torch.ones((), device=DEVICE))
+    assert losses.tolist() == pytest.approx([10.8249, 0], abs=1e-4)
+    assert logits[0, 0].item() == pytest.approx(1 / 50_257, rel=1e-4)
+    assert not logits[1].any()
+
+
+@dtypes
+@pytest.mark.parametrize("outside_norm", [None, 5.0])
+def test_flat_adamw_matches_torch(outside_norm, dtype):
+    settings, results = AdamWSettings(betas=(0.8, 0.999), weight_decay=0.3), []
+    for make in (partial(FlatAdamW, dtype=dtype), TorchAdamW):
+        torch.manual_seed(0)
+        module = torch.nn.ModuleList([matrix(33, 41, bias=True), matrix(5, 3)])
+        optimizer = make(module, settings)
+        for size in (3.0, 0.001, 0.2):
+            for parameter in module.parameters():
+                parameter.grad = torch.randn_like(parameter) * size
+            optimizer.set_lr(size)
+            optimizer.step(outside_norm and torch.tensor(outside_norm, device=DEVICE))
+        results.append([*module.parameters(), *(m for p in module.parameters() for m in optimizer.moments()[p])])
+        assert torch.equal(module[0].cast(dtype), module[0].weight.to(dtype))
+    assert max(relative_error(found, expected) for found, expected in zip(*results, strict=True)) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_quantize(dtype):
+    x = random(176, 304, dtype=torch.bfloat16).detach() * 1e-4
+    rows, columns, scale = quantize(x, dtype)
+    assert scale.item() == pytest.approx(x.abs().max().item() / torch.finfo(dtype).max)
+    assert relative_error(rows.float(), (x.float() / scale).to(dtype).float()) < 1e-2
+    assert torch.equal(rows.float().T, columns.float())
+
+
+@pytest.mark.gpu
+def test_tensors_of_over_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 14 * 2**30:
+        pytest.skip("needs 14 GiB of free GPU memory")
+    big = torch.randn(2**16 + 64, 2**15, dtype=torch.bfloat16, device=DEVICE)
+    small, one = big[-8:].clone(), torch.ones((), device=DEVICE)
+    assert torch.equal(activation.forward(big)[-8:], activation.forward(small))
+    targets = torch.randint(0, 2**15, (len(big),), device=DEVICE)
+    losses = cross_entropy.to_gradient(big, targets, one)
+    assert relative_error(losses[-8:], to_gradient(small, targets[-8:], one)) < 1e-5
+    assert relative_error(big[-8:], small) < 1e-2

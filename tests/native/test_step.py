@@ -1,0 +1,140 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from support import relative_error, small_model, worst_error
+
+from gpu_receipts.experiments.reference import Reference
+from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, StepOptions, TrainStep, Unsupported, tuned_options
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+gpu = pytest.mark.gpu
+COMPACT = StepOptions(model="compact", optimizer="fused")
+KERNELS = StepOptions("fp32", "compact", "flat", "fused", kernels=("accumulate", "norm", "rope", "swiglu", "epilogue"))
+GRAPHED = replace(KERNELS, graph=True, kernels=(*KERNELS.kernels, "overlap"))
+
+
+def model_of(**changes):
+    return small_model(**{"tie_word_embeddings": True, "pad_token_id": 3} | changes)
+
+
+def step_of(options, settings=None, **changes):
+    return TrainStep.from_transformers(model_of(**changes), options, settings, DEVICE)
+
+
+def batches(packed=False, shapes=((3, 16), (3, 16), (3, 16), (2, 11))):
+    generator = torch.Generator().manual_seed(5)
+    for rows, length in shapes:
+        ids = torch.randint(0, 30, (rows, length), generator=generator)
+        real = torch.arange(length) < torch.randint(4, length + 1, (rows, 1), generator=generator)
+        yield Batch.of(ids, attention_mask=real, document_ids=(ids < 5).cumsum(1) if packed else None)
+
+
+def train(trainer, stream, first=0):
+    return torch.stack([trainer.step(batch, 1e-3 * number).float() for number, batch in enumerate(stream, first + 1)])
+
+
+@pytest.mark.parametrize(
+    ("options", "packed"),
+    [
+        (StepOptions(), False),
+        (StepOptions(optimizer="fused", micro_batch=2, checkpoint=True), True),
+        (COMPACT, True),
+        (replace(COMPACT, loss="chunked", kernels=("accumulate",), micro_batch=1, checkpoint=True), False),
+        (replace(COMPACT, optimizer="flat"), False),
+        (replace(KERNELS, micro_batch=2, checkpoint=True), True),
+        pytest.param(replace(COMPACT, graph=True), False, marks=gpu),
+        pytest.param(replace(GRAPHED, micro_batch=2, checkpoint=True), True, marks=gpu),
+        pytest.param(replace(COMPACT, compile=True, graph=True, optimizer="flat", loss="fused"), False, marks=gpu),
+    ],
+    ids=str,
+)
+def test_training_matches_plain_transformers(options, packed):
+    """With uneven padding, a changing learning rate, and a short last batch."""
+    step, reference = step_of(options), Reference(model_of().to(DEVICE), AdamWSettings())
+    first = next(batches(packed))
+    assert worst_error(step.gradients(first), reference.gradients(first)) < 1e-5
+    assert relative_error(train(step, batches(packed)), train(reference, batches(packed))) < 1e-5
+    assert worst_error(step.weights(), reference.weights()) < 1e-4
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("precision", "packed", "limit"), [("bf16", False, 0.03), ("bf16", True, 0.03), ("fp8", False, 0.3)]
+)
+def test_tuned_in_low_precision(precision, packed, limit):
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256, "initializer_range": 0.03}
+    model = model_of(**sizes).to(DEVICE)
+    options = tuned_options(ModelSpec.from_config(model.config.to_dict()), model.device, (2, 16), precision)
+    step, reference = step_of(replace(options, micro_batch=2), **sizes), Reference(model, AdamWSettings())
+    first = next(batches(packed))
+    assert worst_error(step.gradients(first), reference.gradients(first)) < limit
+    assert relative_error(train(step, batches(packed)), train(reference, batches(packed))) < limit / 10
+
+
+@gpu
+def test_a_graph_follows_the_schedule_and_the_batches():
+    shapes = [(2, 8)] * 4 + [(3, 16)] * 3 + [(1, 5)]
+    graphed, plain = step_of(GRAPHED), step_of(KERNELS)
+    assert relative_error(train(graphed, batches(shapes=shapes)), train(plain, batches(shapes=shapes))) < 1e-6
+    assert worst_error(graphed.weights(), plain.weights()) < 1e-5
+
+
+@pytest.mark.parametrize(("before", "after"), [(COMPACT, COMPACT), (StepOptions(), replace(COMPACT, optimizer="flat"))])
+def test_a_resumed_run_matches_an_uninterrupted_one(before, after, tmp_path):
+    stream, whole, resumed = list(batches()), step_of(before), step_of(after, seed=9)
+    train(whole, stream[:2])
+    torch.save(whole.state_dict(), tmp_path / "state.pt")
+    resumed.load_state_dict(torch.load(tmp_path / "state.pt"))
+    assert relative_error(train(resumed, stream[2:], 2), train(whole, stream[2:], 2)) < 1e-6
+    assert worst_error(resumed.weights(), whole.weights()) < 1e-5
+    assert resumed.steps == 4
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    step = step_of(COMPACT)
+    before = step.state_dict()
+    with pytest.raises(ValueError, match="gate_proj"):
+        step.load_state_dict(step_of(COMPACT, intermediate_size=16, seed=4).state_dict())
+    assert worst_error(step.weights(), before["weights"]) == 0
+
+
+@pytest.mark.parametrize("optimizer", ["fused", pytest.param("flat", marks=gpu)])
+def test_small_updates_reach_the_master_weights_in_bf16(optimizer):
+    step = step_of(StepOptions("bf16", "compact", optimizer), AdamWSettings(weight_decay=0), num_hidden_layers=1)
+    ones = {name: torch.ones_like(weight) for name, weight in step.weights().items()}
+    step.reset(ones)
+    for _ in range(100):
+        step.apply(ones, 1e-4)
+    assert step.weights()["model.embed_tokens.weight"][7, 7].item() == pytest.approx(0.99, abs=1e-5)
+
+
+def test_a_batch_without_targets_adds_nothing():
+    ids = torch.ones(2, 6, dtype=torch.int64)
+    step, batch = step_of(replace(COMPACT, loss="chunked")), Batch.of(ids, torch.full_like(ids, -100))
+    assert not any(gradient.any() for gradient in step.gradients(batch).values())
+    assert step.step(batch, 1e-3).item() == 0
+
+
+@pytest.mark.parametrize("options", [StepOptions("tf32"), replace(COMPACT, graph=True), KERNELS])
+def test_what_a_cpu_cannot_do_is_unsupported(options, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(Unsupported, match="needs a CUDA GPU"):
+        TrainStep.from_transformers(model_of(), options, device="cpu")
+
+
+def test_without_triton_only_its_own_options_are_unsupported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton.language", None)
+    with pytest.raises(Unsupported, match="pip install triton"):
+        step_of(KERNELS)
+    options = tuned_options(ModelSpec.from_config(model_of().config.to_dict()), DEVICE, (3, 16), "fp32")
+    assert (options.optimizer, options.loss, options.kernels) == ("fused", "chunked", ("accumulate",))
+
+
+def test_transformers_without_packing_is_unsupported():
+    step = TrainStep.from_transformers(small_model("bloom", n_layer=1, n_head=2))
+    with pytest.raises(Unsupported, match="packed documents"):
+        step.step(next(batches(packed=True)), 1e-3)
