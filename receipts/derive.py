@@ -1,8 +1,13 @@
 """Every derived figure, computed from the raw ones. The harness writes with this and `verify` checks with it."""
 
+import itertools
+import math
+import statistics
+
 from . import stats
+from .outputs import judge_outputs
 from .parity import judge
-from .schema import Arm, Evidence, Parity, Projection, Receipt
+from .schema import Arm, Evidence, Parity, Projection, Receipt, Stream
 
 
 def derive(receipt: Receipt) -> Receipt:
@@ -13,25 +18,36 @@ def derive(receipt: Receipt) -> Receipt:
     if baseline and ranked(baseline):
         for arm in filter(ranked, receipt.arms):
             _against(arm, baseline)
+    elif baseline and baseline.rate and receipt.evidence != "measured":
+        for arm in receipt.arms:  # stated rates have a ratio, and no interval or verdict
+            arm.speedup = arm.rate and arm.rate / baseline.rate
     return receipt
 
 
 def ranked(arm: Arm) -> bool:
     """Whether the arm's rate may be held against another's."""
-    return arm.status == "ok" and bool(arm.samples) and bool(arm.parity.passed) and not arm.spilled
+    return arm.status == "ok" and bool(arm.samples) and (bool(arm.parity.passed) or arm.unchecked) and not arm.spilled
 
 
 def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
-    cleared = ("tokens_per_s", "speedup", "speedup_interval", "verdict", "utilization", "projection")
+    cleared = ["speedup", "speedup_interval", "verdict", "utilization", "projection", "stream"]
+    cleared += ["tokens_per_s", "rtfx"] if receipt.evidence == "measured" else []
     arm = arm.model_copy(update=dict.fromkeys(cleared))
-    if arm.parity.precision is None:
+    if receipt.gate:
+        arm.parity = judge_outputs(arm.parity, receipt.baseline and receipt.baseline.parity, receipt.gate)
+    elif arm.parity.precision is None:
         arm.parity = Parity()
     else:
         arm.parity = judge(arm.parity, receipt.reference or Evidence(), arm.parity.precision)
-        if arm.status in ("ok", "parity_failed"):
-            arm.status = "ok" if arm.parity.passed else "parity_failed"
+    if arm.parity.passed is not None and arm.status in ("ok", "parity_failed"):
+        arm.status = "ok" if arm.parity.passed else "parity_failed"
+    arm.unchecked = receipt.gate is not None and arm.status == "ok" and arm.parity.passed is None
     arm.spilled = arm.device_memory_bytes is not None and (arm.peak_memory_bytes or 0) > arm.device_memory_bytes
     if not arm.samples:
+        return arm
+    arm.stream = _stream(arm)
+    if receipt.unit == "audio_seconds":
+        arm.rtfx = stats.rate(arm.samples)
         return arm
     arm.tokens_per_s = stats.rate(arm.samples)
     if arm.peak_flops and receipt.model and receipt.model.flops_per_token:
@@ -45,6 +61,20 @@ def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
             seconds=arm.setup_seconds + training,
         )
     return arm
+
+
+def _stream(arm: Arm) -> Stream | None:
+    passes = [sample.packets for sample in arm.samples if sample.packets]
+    if not passes:
+        return None
+    gaps = sorted(later - earlier for times in passes for earlier, later in itertools.pairwise(times))
+    return Stream(
+        packets=sum(map(len, passes)),
+        first_packet_seconds=statistics.median(times[0] for times in passes),
+        gap_median_seconds=statistics.median(gaps) if gaps else None,
+        gap_p99_seconds=gaps[math.ceil(len(gaps) * 99 / 100) - 1] if gaps else None,  # a gap that really occurred
+        real_time_factor=1 / stats.rate(arm.samples) if arm.samples[0].audio_seconds else None,
+    )
 
 
 def _against(arm: Arm, baseline: Arm) -> None:

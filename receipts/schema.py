@@ -1,10 +1,12 @@
 """The receipt's typed schema. A field added within a version must have a default, so that stored receipts open."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 SCHEMA_VERSION = 1
+MAX_WORDS = 20_000  # in one transcript: about two hours of speech
 
 Precision = Literal["fp32", "tf32", "bf16", "fp8"]
 Role = Literal["baseline", "candidate", "peer"]
@@ -19,6 +21,12 @@ Value = Annotated[float, Field(ge=-1e40, le=1e40)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Sketch = Annotated[list[Value], Field(min_length=2, max_length=257)]
 Sketches = dict[str, Sketch | None]
+Transcript = Annotated[list[Count], Field(max_length=MAX_WORDS)]
+
+
+def _seldom(default: Any = None) -> Any:
+    """A field that most receipts have no use for. It is written only where it holds something."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Record(BaseModel):
@@ -26,16 +34,31 @@ class Record(BaseModel):
 
 
 class Sample(Record):
-    """One timed pass of whole optimizer steps."""
+    """One timed pass: whole optimizer steps, or an outside command's work. It counts the receipt's `unit`."""
 
-    tokens: Annotated[int, Field(ge=1, le=2**63)]
+    tokens: Annotated[int, Field(ge=1, le=2**63)] | None = _seldom()
+    audio_seconds: Positive | None = _seldom()
     seconds: Positive
     round: Count = 0
     """Samples of one round come from one fresh process."""
+    packets: list[Seconds] = _seldom([])
+    """When each packet of a stream came out, in seconds from the start of the pass."""
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> "Sample":
+        if (self.tokens is None) == (self.audio_seconds is None):
+            raise ValueError("a sample counts either tokens or audio_seconds")
+        if self.packets != sorted(self.packets):
+            raise ValueError("packet times must not go backwards")
+        return self
+
+    @property
+    def work(self) -> float:
+        return self.tokens or self.audio_seconds or 0.0
 
     @property
     def rate(self) -> float:
-        return self.tokens / self.seconds
+        return self.work / self.seconds
 
 
 class Evidence(Record):
@@ -53,6 +76,10 @@ class Evidence(Record):
 class Parity(Evidence):
     """An arm's evidence, and the verdict derived from it and the reference's."""
 
+    outputs: list[Sha256] = _seldom([])
+    """Hashes of what an outside command put out, in order."""
+    transcripts: list[Transcript] = _seldom([])
+    """Its texts with a number in place of each word, which gives the word error rate and keeps the text out."""
     precision: Precision | None = None
     passed: bool | None = None
     errors: dict[str, float | None] = {}
@@ -75,6 +102,18 @@ class Projection(Record):
     speedup: float | None = None
 
 
+class Stream(Record):
+    """What follows from the packet times of an arm's samples."""
+
+    packets: Count
+    first_packet_seconds: float
+    """The median over the passes."""
+    gap_median_seconds: float | None
+    gap_p99_seconds: float | None
+    real_time_factor: float | None
+    """Seconds spent on one second of audio. Below 1, the program keeps up."""
+
+
 class Arm(Record):
     name: str
     role: Role
@@ -86,11 +125,18 @@ class Arm(Record):
     samples: list[Sample] = []
     closing_samples: list[Sample] = []
     """The baseline's second run, after every other arm."""
+    clock: Literal["harness", "program"] | None = _seldom()
+    """Who timed an outside command's passes."""
     tokens_per_s: Positive | None = None
+    rtfx: Positive | None = _seldom()
+    """Seconds of audio in one second, where the unit is audio."""
+    stream: Stream | None = _seldom()
     speedup: float | None = None
     speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     verdict: Verdict | None = None
     parity: Parity = Parity()
+    unchecked: bool = _seldom(False)
+    """An outside command gave no evidence of parity, so its speed-up may come from doing something else."""
     setup_seconds: Seconds | None = None
     peak_memory_bytes: Count | None = None
     device_memory_bytes: Count | None = None
@@ -107,16 +153,22 @@ class Arm(Record):
     details: dict[str, JsonValue] = {}
     """Facts particular to the family, such as the micro-batch size."""
 
+    @property
+    def rate(self) -> float | None:
+        return self.tokens_per_s or self.rtfx
+
 
 class Data(Record):
     source: str
     sha256: Sha256
-    """Of the tokens read, as little-endian 32-bit integers."""
+    """Of the tokens read, as little-endian 32-bit integers. For outside commands, of `inputs`."""
     tokens: Count
     whole: bool
     """Whether the source ended within what was read."""
     cycled: bool = False
     """Whether any arm came round to the first token again."""
+    inputs: dict[str, Sha256] = _seldom({})
+    """The hash of each file or folder that outside commands were given."""
 
 
 class Model(Record):
@@ -146,6 +198,43 @@ class Environment(Record):
     dirty: bool | None = None
 
 
+class Gate(Record):
+    """How far an outside command may stray from the baseline. Outputs that are bytes must be identical."""
+
+    loss_tolerance: Annotated[float, Field(ge=0, le=1)]
+    max_wer: Annotated[float, Field(ge=0, le=1)]
+
+
+class Claim(Record):
+    """Someone else's result, as they state it."""
+
+    publisher: str
+    source: str
+    statement: str
+    ratio: Positive
+    of: Literal["throughput", "wall time"]
+    evidence: Literal["reported", "projected"]
+    """What the publisher says that the ratio is."""
+    approximate: bool = False
+    """Whether the rates are given as round figures."""
+
+
+class Origin(Record):
+    """The receipt that this run answers."""
+
+    id: str
+    digest: str
+    relation: Literal["rerun", "stand-in", "rehearsal"]
+
+
+class SweepJob(Record):
+    id: str
+    """Shared by the jobs of one sweep."""
+    job: Count
+    values: dict[str, str]
+    """This job's value of each key that the sweep varies."""
+
+
 class Receipt(Record):
     """The record of one experiment."""
 
@@ -162,6 +251,10 @@ class Receipt(Record):
     environment: Environment
     reference: Evidence | None = None
     """An untimed fp32 run of Transformers."""
+    gate: Gate | None = _seldom()
+    claim: Claim | None = _seldom()
+    origin: Origin | None = _seldom()
+    sweep: SweepJob | None = _seldom()
     arms: Annotated[list[Arm], Field(max_length=256)]
     drift: float | None = None
     """The baseline's closing rate over its first, less 1."""
@@ -181,6 +274,27 @@ class Receipt(Record):
             raise ValueError("more than one arm is the baseline")
         return self
 
+    @model_validator(mode="after")
+    def _parts_belong(self) -> "Receipt":
+        samples = [sample for arm in self.arms for sample in arm.samples + arm.closing_samples]
+        if any(getattr(sample, self.unit) is None for sample in samples):
+            raise ValueError(f"the unit is {self.unit}, and a sample counts something else")
+        if self.evidence != "measured" and samples:
+            raise ValueError(f"a {self.evidence} receipt has no samples")
+        if self.evidence == "measured" and self.claim:
+            raise ValueError("a measured receipt holds no claim")
+        if self.gate and self.family != "command":
+            raise ValueError("only outside commands set their own parity limits")
+        return self
+
     @property
     def baseline(self) -> Arm | None:
         return next((arm for arm in self.arms if arm.role == "baseline"), None)
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Receipt.model_json_schema()}
+
+
+if __name__ == "__main__":  # python -m gpu_receipts.receipts.schema > receipts/receipt.schema.json
+    print(json.dumps(json_schema(), indent=1))

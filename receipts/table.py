@@ -1,18 +1,66 @@
 """A receipt in the terminal."""
 
+import sys
+from collections.abc import Container, Iterable, Sequence
+
 from rich import box
-from rich.console import Group
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from . import stats
 from .derive import ranked
-from .schema import Arm, Receipt
+from .schema import Arm, Receipt, Stream
+
+RATES = {"tokens": "tokens/s", "audio_seconds": "RTFx"}
+CLOCKS = {"harness": "the harness", "program": "the program itself"}
 
 
 def printable(text: object) -> str:
     """Text with its control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    if (plain := str(text)).isprintable():
+        return plain
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in plain)
+
+
+def rate_text(rate: float | None) -> str:
+    return f"{rate:,.{0 if rate >= 1000 else 2}f}" if rate else ""
+
+
+def ratio_text(ratio: float | None, interval: Sequence[float] | None = None) -> str:
+    return (f"{ratio:.2f}x" if ratio else "") + (f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else "")
+
+
+def speedup_text(arm: Arm) -> str:
+    """The speed-up with its interval, or why there is none."""
+    if arm.verdict == "baseline":
+        return "baseline"
+    text = ratio_text(arm.speedup, arm.speedup_interval) + (", unchecked" if arm.unchecked and arm.speedup else "")
+    return text or ("" if arm.status == "ok" else arm.status)
+
+
+def grid(headings: Sequence[str], rows: Iterable[Sequence[str]], right: Container[str] = ()) -> Table:
+    """A table whose cells are never read as markup. An empty row leaves a gap."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(line(heading), justify="right" if heading in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(line, row))
+    return table
+
+
+def line(text: object, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def show(*parts: RenderableType) -> None:
+    """Print to standard output. Lines of text are left whole, so that a path or a command can be copied."""
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    for part in parts:
+        if isinstance(part, Group):
+            show(*part.renderables)
+        else:
+            console.print(part, soft_wrap=isinstance(part, Text) and not console.is_terminal)
 
 
 def warnings(receipt: Receipt) -> list[str]:
@@ -34,52 +82,99 @@ def against_fastest_peer(receipt: Receipt) -> str | None:
     best, peer = (max(group, key=lambda arm: stats.rate(arm.samples)) for group in (ours, peers))
     low, high = stats.interval(best, peer, receipt.baseline)
     ratio = stats.rate(best.samples) / stats.rate(peer.samples)
-    outcome = f"{ratio:.2f}x ({low:.2f} to {high:.2f}), {stats.verdict(low, high)}"
+    outcome = f"{ratio_text(ratio, (low, high))}, {stats.verdict(low, high)}"
+    outcome += ", unchecked" if best.unchecked or peer.unchecked else ""
     return f"{best.name} against the fastest peer, {peer.name}: {outcome}"
 
 
-def render(receipt: Receipt) -> Group:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in ("arm", "tokens/s", "speed-up", "interval", "result", "parity", "memory", "set-up"):
-        left = heading in ("arm", "result", "parity")
-        table.add_column(heading, justify="left" if left else "right", overflow="fold")
-    for arm in receipt.arms:
-        style = "" if arm.status == "ok" else "dim" if arm.status == "unsupported" else "red"
-        table.add_row(*(Text(printable(cell)) for cell in _row(arm)), style=style)
-    devices = ", ".join(dict.fromkeys(arm.device for arm in receipt.arms if arm.device))
-    title = f"{receipt.family}, {receipt.evidence}" + (f" on {devices}" if devices else "")
-    notes = [note for arm in receipt.arms for note in _notes(arm)]
-    notes += filter(None, [against_fastest_peer(receipt)])
-    return Group(
-        Text(printable(title), style="bold"),
-        table,
-        Text(),
-        *(Text(printable(note)) for note in notes),
-        *(Text(printable(f"Warning: {warning}"), style="yellow") for warning in warnings(receipt)),
-        *(Text(printable(f"Limit: {limit}"), style="dim") for limit in receipt.limits),
-    )
+def columns(receipt: Receipt) -> list[str]:
+    return ["arm", RATES[receipt.unit], "speed-up", "interval", "result", "parity", "memory", "set-up"]
 
 
-def _row(arm: Arm) -> list[str]:
+def cells(arm: Arm) -> list[str]:
     interval = arm.speedup_interval if arm.verdict != "baseline" else None
+    stated = arm.status == "ok" and not arm.samples
     return [
         arm.name,
-        f"{arm.tokens_per_s:,.{0 if arm.tokens_per_s >= 100 else 2}f}" if arm.tokens_per_s else "",
-        f"{arm.speedup:.2f}x" if arm.speedup else "",
+        rate_text(arm.rate),
+        ratio_text(arm.speedup),
         f"{interval[0]:.2f}-{interval[1]:.2f}" if interval else "",
-        arm.verdict or arm.status,
-        {True: f"{arm.parity.precision} ok", False: "failed", None: ""}[arm.parity.passed],
+        arm.verdict or ("not measured" if stated else arm.status),
+        _parity(arm),
         f"{arm.peak_memory_bytes / 2**30:.2f} GiB" if arm.peak_memory_bytes else "",
         f"{arm.setup_seconds:.1f} s" if arm.setup_seconds is not None else "",
     ]
 
 
+def hardware(receipt: Receipt) -> str:
+    """What the arms ran on, or failing that what the machine has."""
+    counts = {device.name: device.count for device in receipt.environment.devices if device.type != "cpu"}
+    names = [arm.device for arm in receipt.arms if arm.device] or [d.name for d in receipt.environment.devices]
+    return ", ".join(f"{counts[name]} x {name}" if counts.get(name, 1) > 1 else name for name in dict.fromkeys(names))
+
+
+def notes(receipt: Receipt) -> list[str]:
+    found = [note for arm in receipt.arms for note in _notes(arm)]
+    for clock, holder in CLOCKS.items():
+        if names := [arm.name for arm in receipt.arms if arm.clock == clock]:
+            found.append(f"Timed by {holder}: {', '.join(names)}")
+    if claim := receipt.claim:
+        found.append(f'{claim.publisher} claims {claim.statement} ({claim.evidence}), in "{claim.source}".')
+    if origin := receipt.origin:
+        found.append(f"This is a {origin.relation} {'for' if origin.relation == 'stand-in' else 'of'} {origin.id}.")
+    return found + list(filter(None, [against_fastest_peer(receipt)]))
+
+
+def render(receipt: Receipt) -> Group:
+    headings = columns(receipt)
+    table = grid(headings, [], right={*headings} - {"arm", "result", "parity"})
+    for arm in receipt.arms:
+        style = "" if arm.status == "ok" else "dim" if arm.status == "unsupported" else "red"
+        table.add_row(*map(line, cells(arm)), style=style)
+    devices = hardware(receipt)
+    return Group(
+        line(f"{receipt.family}, {receipt.evidence}" + (f" on {devices}" if devices else ""), "bold"),
+        table,
+        Text(),
+        *map(line, notes(receipt)),
+        *(line(f"Warning: {warning}", "yellow") for warning in warnings(receipt)),
+        *(line(f"Limit: {limit}", "dim") for limit in receipt.limits),
+    )
+
+
+def _parity(arm: Arm) -> str:
+    parity = arm.parity
+    if parity.passed is None:
+        return "unchecked" if arm.unchecked else ""
+    if not parity.passed:
+        return "failed"
+    if parity.precision:
+        return f"{parity.precision} ok"
+    return "reference" if arm.role == "baseline" else f"{', '.join(parity.errors)} ok"
+
+
 def _notes(arm: Arm) -> list[str]:
-    notes = [f"{arm.name}: {arm.reason}"] if arm.reason else []
-    if arm.name.startswith("tuned") and arm.features:
-        notes.append(f"{arm.name} turned on: {', '.join(arm.features)}")
+    found = [f"{arm.name}: {arm.reason}"] if arm.reason else []
+    if arm.clock and arm.features:
+        found.append(f"{arm.name} differs from the baseline in: {', '.join(arm.features)}")
+    elif arm.name.startswith("tuned") and arm.features:
+        found.append(f"{arm.name} turned on: {', '.join(arm.features)}")
+    if (wer := arm.parity.errors.get("wer")) is not None and arm.role != "baseline":
+        found.append(f"{arm.name}: word error rate {wer:.1%} against the baseline")
+    if arm.stream:
+        found.append(f"{arm.name}: {_stream(arm.stream)}")
     if projection := arm.projection:
         gain = f", {projection.speedup:.2f}x" if projection.speedup else ""
         parts = f"{projection.setup_seconds:,.0f} s of set-up + {projection.training_seconds:,.0f} s"
-        notes.append(f"{arm.name}, projected for {projection.tokens:,} tokens: {parts}{gain}")
-    return notes
+        found.append(f"{arm.name}, projected for {projection.tokens:,} tokens: {parts}{gain}")
+    return found
+
+
+def _stream(stream: Stream) -> str:
+    parts = [f"first packet after {stream.first_packet_seconds * 1000:,.1f} ms"]
+    if stream.gap_median_seconds is not None and stream.gap_p99_seconds is not None:
+        parts.append(f"gaps {stream.gap_median_seconds * 1000:,.1f} ms median")
+        parts.append(f"{stream.gap_p99_seconds * 1000:,.1f} ms p99")
+    if stream.real_time_factor is not None:
+        parts.append(f"real-time factor {stream.real_time_factor:.2f}")
+    return f"{', '.join(parts)} ({stream.packets:,} packets)"

@@ -1,0 +1,1 @@
+"""Programs to measure with `experiment=command`. None of them imports gpu-receipts."""

@@ -1,0 +1,1 @@
+"""Receipts as a page, a document, a spreadsheet or a picture."""
