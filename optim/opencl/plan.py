@@ -14,6 +14,9 @@ from .ops import Attention, PlainOps
 from .runtime import Runtime
 from .tiles import Heads, Tuning
 
+PUT_OFF_ELEMENTS = 2**26
+"""The most logit gradients that either side of a shared step keeps, in order to answer the other sooner."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -124,7 +127,7 @@ class Plan:
         return self._gradients[name], adds
 
     def _layers(self, start: int, stop: int) -> tuple[list[Operation], View, View, list[Operation]]:
-        """For these tokens: the forward pass, its normed result, the place for that's gradient, and the backward pass."""
+        """The forward pass for these tokens, its normed result, room for the result's gradient, the backward pass."""
         spec, ops, tokens = self.spec, self.ops, stop - start
         ids, positions = self._input(0, start, stop), self._input(2, start, stop)
         stream, hidden = self._matrix("embedded", tokens, spec.hidden), self._matrix("hidden", tokens, spec.hidden)
@@ -204,7 +207,8 @@ class Plan:
         allocator, row_bytes = self.runtime.allocator, self._logit_stride * ITEM_BYTES
         room = min(allocator.buffer_items * ITEM_BYTES, allocator.free_bytes * 3 // 4)
         if self.ops.chunks_loss:  # under 256 rows, passes over the weights and their gradient would take the time
-            room = min(room, max(self.ops.tuning.logit_bytes, 256 * row_bytes))
+            guests = min(self.borrowed.rows * row_bytes, PUT_OFF_ELEMENTS * ITEM_BYTES) if self.borrowed else 0
+            room = min(room, max(self.ops.tuning.logit_bytes, 256 * row_bytes, guests))
         most = max(1, room // row_bytes)
         even = ceil_div(rows, ceil_div(rows, most))
         chunk = min(rows, round_up(even, 128) if round_up(even, 128) <= most else even)

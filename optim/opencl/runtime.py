@@ -176,7 +176,7 @@ class Runtime:
 
 
 class RoundTripRuntime(Runtime):
-    """As a first port works: tensors live on the host, and each operation uploads its operands and reads its results."""
+    """A first port: tensors live on the host, and each operation uploads its operands and reads its results."""
 
     def empty(self, name: str, rows: int, cols: int, *, scratch: bool = False, mapped: bool = False) -> View:
         self.allocator.check_buffer(name, rows * cols)

@@ -1,7 +1,8 @@
 """Tile shapes: what each needs of a device, the defaults, and the candidates that the tuner tries."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import product
 
 from ..errors import Unsupported
@@ -147,12 +148,15 @@ class Tuning:
     def candidates(self, problem: Problem) -> list[Tile]:
         """What the tuner may try: the default, then the others from the nearest to the farthest."""
         default: Tile = self.matmul(problem) if isinstance(problem, Product) else self.attention(problem)
-        others = [tile for tile in self._space(problem) if tile != default and self.fits(problem, tile)]
+        others = [tile for tile in dict.fromkeys(self._space(problem)) if tile != default and self.fits(problem, tile)]
+        return [default, *self.nearest_first(others, default)]
 
+    @staticmethod
+    def nearest_first(tiles: list[Tile], centre: Tile) -> list[Tile]:
         def distance(tile: Tile) -> float:
-            return sum(max(a / b, b / a) for a, b in zip(vars(tile).values(), vars(default).values(), strict=True))
+            return sum(abs(math.log(a / b)) for a, b in zip(astuple(tile), astuple(centre), strict=True))
 
-        return [default, *sorted(dict.fromkeys(others), key=distance)]
+        return sorted(tiles, key=distance)
 
     def team(self, vectors: int) -> int:
         """How many work-items share a row of so many vectors."""
@@ -188,13 +192,12 @@ class Tuning:
             sizes = ((v, 2 * v, 3 * v), (32, 64, 128), (4, 8)) if self.simd else ((16, 32, 64), (16, 32, 64), (1, 2, 4))
             return [AttentionTile(*shape) for shape in product(*sizes)]
         if self.simd:
-            items = (4, 2 * v), (4, 3 * v), (4, 4 * v), (8, 2 * v), (8, 3 * v), (12, 2 * v)
-            blocks = product((128, 256, 512), (128, 256, 512), items)
-            shapes = [MatmulTile(self.matmuls[0].m, round_up(n, item[1]), k, *item) for n, k, item in blocks]
+            items = [(4, 2 * v), (4, 3 * v), (4, 4 * v), (8, 2 * v), (8, 3 * v), (12, 2 * v)]
+            blocks = product((self.matmuls[0].m,), (128, 256, 512), (128, 256, 512))
         else:
-            items = (4, 4), (8, 4), (8, 8), (8, 16), (16, 8)
-            blocks = product((32, 64, 128, 256), (64, 128), (8, 16), items)  # type: ignore[assignment]
-            shapes = [MatmulTile(m, n, k, *item) for m, n, k, item in blocks]  # type: ignore[misc]
+            items = [(4, 4), (8, 4), (8, 8), (8, 16), (16, 8)]
+            blocks = product((32, 64, 128, 256), (64, 128), (8, 16))
+        shapes = [MatmulTile(m, round_up(n, item[1]), k, *item) for (m, n, k), item in product(blocks, items)]
         settled = [replace(self, tuned={str(problem): t}).matmul(problem) for t in shapes if t.fits(self)]
         return [
             replace(t, parts=p)

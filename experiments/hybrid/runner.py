@@ -1,0 +1,33 @@
+"""Builds an arm of the OpenCL family inside its worker. The CPU peer works without OpenCL."""
+
+import torch
+
+from ...optim.errors import Unsupported
+from ...optim.native.options import StepOptions
+from ...optim.native.step import TrainStep
+from ...optim.opencl.peers import cpu_options, cuda_options
+from ..job import Job, Subject
+from ..meters import meter_for, torch_device
+from .cores import pin, settings_of
+
+
+def build(job: Job) -> Subject:
+    if job.arm.runs_on == "cpu":
+        pin(settings_of(job).cores_each, "torch")
+        return _peer(job, cpu_options(job.arm.micro_batch), torch.device("cpu"))
+    from .opencl_arms import build_opencl, open_device
+
+    if job.arm.runs_on != "cuda":
+        return build_opencl(job)
+    device = open_device(job)
+    for index in range(torch.cuda.device_count()):
+        if device.kind == "gpu" and torch.cuda.get_device_name(index) == device.name:
+            same = torch_device(f"cuda:{index}", job.config.memory_limit_gib)
+            return _peer(job, cuda_options(job.arm.micro_batch), same)
+    raise Unsupported(f"the OpenCL device, {device.name}, is not a CUDA GPU that torch {torch.__version__} sees")
+
+
+def _peer(job: Job, options: StepOptions, device: torch.device) -> Subject:
+    step = TrainStep.from_weights(job.spec, job.weights, options, job.adamw, device)
+    facts = {"threads": torch.get_num_threads()} if device.type == "cpu" else {}
+    return Subject(step, "fp32", meter_for(device), options.features(), details=lambda: dict(facts))
