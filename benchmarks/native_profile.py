@@ -40,7 +40,7 @@ def ceilings() -> tuple[float, float]:
     """bf16 FLOP/s of a large product, and bytes/s of a large copy."""
     a = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
     source = torch.randn(2**27, device="cuda")
-    return 2 * 8192**3 / device_seconds(lambda: a @ a, 100), 2 * source.nbytes / device_seconds(source.clone)
+    return 2 * 8192**3 / device_seconds(lambda: a @ a, 30), 2 * source.nbytes / device_seconds(source.clone)
 
 
 def build(spec: ModelSpec, options: StepOptions) -> TrainStep:

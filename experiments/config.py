@@ -39,7 +39,12 @@ class Protocol(Section):
 
 
 class Tracker(Section):
-    name: Literal["none"]
+    name: Literal["none", "wandb", "tensorboard"]
+    project: Name = "gpu-receipts"
+    entity: Name | None = None
+    mode: Literal["auto", "offline"] = "auto"
+    dir: Name | None = None
+    timeout_s: Positive = 120
 
 
 class ArmConfig(Section):
@@ -178,6 +183,15 @@ class TrainingConfig(Config[TrainingArmType], Generic[TrainingArmType]):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
     memory_limit_gib: Positive | None = None
     token_budget: Annotated[float, Field(ge=1, le=1e18)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_lr(cls, values: Any) -> Any:
+        """A rate for training from scratch throws trained weights into chaos, where no two precisions agree."""
+        workload, model = values.get("workload"), values.get("model")
+        if not isinstance(workload, dict) or not isinstance(model, dict) or workload.get("lr") is not None:
+            return values
+        return {**values, "workload": {**workload, "lr": 2e-5 if model.get("pretrained") else 3e-4}}
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:

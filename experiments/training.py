@@ -41,6 +41,10 @@ class TrainingBench(Bench):
         """Extra environment variables for each of the arm's processes. Raise Unsupported to start none."""
         return [{}]
 
+    def sequences_per_process(self, name: str) -> int:
+        """The largest micro-batch that the arm can take. A search tries its divisors."""
+        return self.config.workload.batch_size
+
     def limits(self) -> list[str]:
         steps = self.config.protocol.parity_steps
         limits = [f"Parity covers the first {steps} steps. It does not show that a long run converges alike."]
@@ -105,7 +109,7 @@ class TrainingBench(Bench):
 
     def _search(self, run: Run, name: str, report: Report) -> dict[str, Any]:
         """Short timings in fresh processes, from the whole batch down, until a size is slower than a larger one."""
-        batch_size, best = self.config.workload.batch_size, 0.0
+        batch_size, best = self.sequences_per_process(name), 0.0
         trials: dict[str, Any] = {}
         for size in (size for size in range(batch_size, 0, -1) if batch_size % size == 0):
             labelled = lambda phase: report(f"trying micro-batch {size}: {phase}")  # noqa: B023, E731

@@ -16,17 +16,20 @@ BACKENDS = {
 }
 
 
-def device_seconds(work: Callable[[], object], repeats: int = 10) -> float:
+def device_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     """The GPU's time for one call, without the host's time to launch it."""
-    work()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(repeats * 2_000_000)  # about 1 ms a call, for the host to queue them all
-    start.record()
-    for _ in range(repeats):
-        work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000 / repeats
+    work()
+    seconds = []
+    for _ in range(3):
+        torch.cuda._sleep(repeats * 3_000_000)  # about 1.5 ms a call, for the host to queue them all
+        start.record()
+        for _ in range(repeats):
+            work()
+        end.record()
+        end.synchronize()
+        seconds.append(start.elapsed_time(end) / 1000 / repeats)
+    return min(seconds)
 
 
 def fastest_attention(spec: ModelSpec, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> str | None:

@@ -14,7 +14,7 @@ class Graphed:
     """
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream(priority=-1)  # ahead of any side stream that the function uses
         self._warm = False
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 

@@ -85,7 +85,7 @@ def fused_ops(spec: ModelSpec, options: StepOptions, products: Products) -> Ops:
     if "norm" in options.kernels:
         from .kernels.norm import add_norm
 
-        ops = replace(ops, add_norm=add_norm)
+        ops = replace(ops, add_norm=partial(add_norm, products=products if "accumulate" in options.kernels else None))
     if "rope" in options.kernels:
         from .kernels.rope import split_rotate
 

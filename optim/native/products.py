@@ -1,7 +1,7 @@
 """Matrix products whose weight gradient goes straight into the fp32 gradient: no cast, no copy, no separate sum."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..layers import Matrix
 
 # How many weight gradients may be in flight on the second stream. Each keeps its operands alive.
-IN_FLIGHT = 2
+IN_FLIGHT = 4
 
 
 class Operand(NamedTuple):
@@ -70,7 +70,7 @@ class Products:
     def __init__(self, fp8: bool = False, overlap: bool = False) -> None:
         self.fp8 = fp8
         self._stream = torch.cuda.Stream() if overlap else None
-        self._in_flight: deque[tuple[torch.cuda.Event, Operand, Operand]] = deque()
+        self._in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
     def operands(self, x: Tensor, gradient: bool = False) -> tuple[Operand, Operand]:
         """`x` and its transpose."""
@@ -92,19 +92,30 @@ class Products:
         dy_rows, dy_columns = self.operands(dy, gradient=True)
         self.add_gradient(matrix, dy_columns, Operand(*saved[:2]))
         if matrix.bias is not None:
-            total = dy.sum(0, dtype=torch.float32)
-            matrix.bias.grad = total if matrix.bias.grad is None else matrix.bias.grad.add_(total)
+            self.add_rows(matrix.bias, dy)
         return multiply(dy_rows, Operand(*saved[2:]))
 
     def add_gradient(self, matrix: Matrix, a: Operand, b: Operand) -> None:
+        self._aside(lambda: accumulate(matrix, a, b))
+
+    def add_rows(self, vector: Tensor, rows: Tensor) -> None:
+        """Add the sum of the rows to a norm's or a bias's gradient."""
+
+        def add() -> None:
+            total = rows.sum(0, dtype=torch.float32)
+            vector.grad = total if vector.grad is None else vector.grad.add_(total)
+
+        self._aside(add)
+
+    def _aside(self, work: Callable[[], None]) -> None:
         if self._stream is None:
-            return accumulate(matrix, a, b)
+            return work()
         self.join(IN_FLIGHT - 1)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            accumulate(matrix, a, b)
-        # The allocator would hand the operands to the main stream as soon as they were dropped.
-        self._in_flight.append((self._stream.record_event(), a, b))
+            work()
+        # `work` holds its operands, which the allocator would hand to the main stream as soon as they were dropped.
+        self._in_flight.append((self._stream.record_event(), work))
 
     def join(self, keep: int = 0) -> None:
         while len(self._in_flight) > keep:

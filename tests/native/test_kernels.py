@@ -59,6 +59,7 @@ def assert_same(fast, plain, leaves, dtype):
 def test_add_norm(rows, width, with_branch, dtype, monkeypatch):
     monkeypatch.setattr(norm, "BACKWARD_PROGRAMS", 3)
     stream, branch, weight = random(2, rows, width), random(2, rows, width, dtype=dtype), random(width)
+    weight.data[1::5] = 0  # the backward pass divides by the weight
     arguments = stream, branch if with_branch else None, weight, 0.5, dtype
     leaves = [stream, weight, *[branch] * with_branch]
     assert_same(partial(norm.add_norm, *arguments), partial(layers.add_norm, *arguments), leaves, dtype)

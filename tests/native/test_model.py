@@ -62,7 +62,7 @@ def test_pretrained_smollm2_matches_transformers():
         )
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    text = "A receipt records how fast a model trained, and shows that it still learned the same thing. Anyone can check it."
+    text = "A receipt records how fast a model trained, and shows that it still learned the same thing."
     assert_matches_transformers(model, tokenizer(text, return_tensors="pt").input_ids, 1e-4)
 
 

@@ -9,13 +9,19 @@ BLOCK = 2048
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))  # two instructions, where a division takes several more
+    return root * root
+
+
+@triton.jit
 def activate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+    return gate * _sigmoid(gate) * up
 
 
 @triton.jit
 def differentiate(d_active: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = _sigmoid(gate)
     silu = gate * sigmoid
     return d_active * up * (sigmoid + silu * (1 - sigmoid)), d_active * silu
 

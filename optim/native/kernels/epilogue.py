@@ -4,9 +4,8 @@ The kernels move tiles through tensor descriptors, which Triton turns into the c
 ordinary loads elsewhere.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +17,7 @@ from ...spec import ModelSpec
 from ..choose import device_seconds
 from . import activation
 from .activation import activate, differentiate
+from .tiles import fastest_tile
 
 
 class Tile(NamedTuple):
@@ -28,13 +28,11 @@ class Tile(NamedTuple):
     stages: int
 
 
-# The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block. Tiles that a device has
-# no room for are passed over.
-FORWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)
-BACKWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3)
+# The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block.
+FORWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 4)
+BACKWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)
 # Programs that run together share this many tiles of rows, so that both operands stay in the L2 cache.
 GROUP = 8
-_chosen: dict[tuple[object, ...], Tile] = {}
 
 
 @triton.jit
@@ -64,23 +62,26 @@ def _gate_up_forward(
 
 @triton.jit
 def _down_backward(
-    dy: tl.tensor, w_down: tl.tensor, gates: tl.tensor, ups: tl.tensor, d_gates: tl.tensor, d_ups: tl.tensor,
+    dy: tl.tensor, w_down: tl.tensor, gate_up: tl.tensor, d_gate_up: tl.tensor,
     rows: int, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Ordinary loads serve this epilogue better than descriptors, which cost it shared memory and so occupancy."""
     row, column = _corner(rows, WIDTH, ROWS, COLUMNS, GROUP)
     d_active = tl.zeros((ROWS, COLUMNS), tl.float32)
     for inner in range(0, HIDDEN, INNER):
         d_active = tl.dot(dy.load([row, inner]), w_down.load([inner, column]), d_active, input_precision="ieee")
-    gate, up = gates.load([row, column]).to(tl.float32), ups.load([row, column]).to(tl.float32)
-    d_gate, d_up = differentiate(d_active, gate, up)
-    d_gates.store([row, column], d_gate.to(d_gates.dtype))
-    d_ups.store([row, column], d_up.to(d_ups.dtype))
+    down, right = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    at, inside = down.to(tl.int64) * 2 * WIDTH + right, (down < rows) & (right < WIDTH)
+    gate, up = tl.load(gate_up + at, inside).to(tl.float32), tl.load(gate_up + at + WIDTH, inside).to(tl.float32)
+    d_gate, d_up = differentiate(d_active.to(gate_up.dtype.element_ty).to(tl.float32), gate, up)
+    tl.store(d_gate_up + at, d_gate, inside)
+    tl.store(d_gate_up + at + WIDTH, d_up, inside)
 
 
 def forward(x: Tensor, weight: Tensor, tile: Tile | None = None) -> tuple[Tensor, Tensor]:
     """x @ weight.T, which is the merged gates and ups, and their activation."""
-    tile = tile or _fastest(partial(forward, x, weight), FORWARD_TILES, x, weight)
+    tile = tile or fastest_tile(partial(forward, x, weight), FORWARD_TILES, x, ("gate_up", weight.shape))
     gate_up, active = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight) // 2)
     inputs = _tiled([x], tile.rows, tile.inner) + _tiled(weight.chunk(2), tile.columns, tile.inner)
     _launch(
@@ -95,11 +96,10 @@ def forward(x: Tensor, weight: Tensor, tile: Tile | None = None) -> tuple[Tensor
 
 def backward(dy: Tensor, weight: Tensor, gate_up: Tensor, tile: Tile | None = None) -> Tensor:
     """The gradient of `gate_up`, from that of the down projection's output and that projection's weight."""
-    tile = tile or _fastest(partial(backward, dy, weight, gate_up), BACKWARD_TILES, dy, weight)
+    tile = tile or fastest_tile(partial(backward, dy, weight, gate_up), BACKWARD_TILES, dy, ("down", weight.shape))
     d_gate_up = torch.empty_like(gate_up)
     inputs = _tiled([dy], tile.rows, tile.inner) + _tiled([weight], tile.inner, tile.columns)
-    halves = _tiled([*gate_up.chunk(2, 1), *d_gate_up.chunk(2, 1)], tile.rows, tile.columns)
-    _launch(_down_backward, inputs + halves, dy, weight.shape[1], tile)
+    _launch(_down_backward, [*inputs, gate_up, d_gate_up], dy, weight.shape[1], tile)
     return d_gate_up
 
 
@@ -121,21 +121,6 @@ def _tiled(tensors: list[Tensor] | tuple[Tensor, ...], rows: int, columns: int) 
     return [TensorDescriptor.from_tensor(tensor, [rows, columns]) for tensor in tensors]
 
 
-def _launch(kernel: triton.JITFunction, tensors: list[TensorDescriptor], x: Tensor, width: int, tile: Tile) -> None:
+def _launch(kernel: triton.JITFunction, tensors: list[Any], x: Tensor, width: int, tile: Tile) -> None:
     tiles = triton.cdiv(len(x), tile.rows) * triton.cdiv(width, tile.columns)
     kernel[tiles,](*tensors, *x.shape, width, *tile[:3], GROUP, num_warps=tile.warps, num_stages=tile.stages)
-
-
-def _fastest(run: Callable[[Tile], object], tiles: tuple[Tile, ...], x: Tensor, weight: Tensor) -> Tile:
-    if not x.is_cuda:
-        return tiles[0]
-    key = tiles, x.device, x.dtype, len(x).bit_length(), weight.shape
-    if key not in _chosen:
-        seconds = {}
-        for tile in tiles:
-            try:
-                seconds[tile] = device_seconds(partial(run, tile))
-            except triton.OutOfResources:
-                continue
-        _chosen[key] = min(seconds, key=seconds.__getitem__, default=tiles[0])
-    return _chosen[key]

@@ -1,4 +1,8 @@
-"""The residual sum and RMSNorm in one pass each way. The reference is `layers.add_norm`."""
+"""The residual sum and RMSNorm in one pass each way. The reference is `layers.add_norm`.
+
+The backward pass divides the output by the weight to get the unit vector back. The next product keeps that output
+anyway, so the fp32 stream is neither stored nor read again.
+"""
 
 from typing import Any
 
@@ -7,9 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..products import Products
+
 # Elements in a program's tile of whole rows, and how many programs share the backward pass: each leaves one row of
 # partial sums for the weight's gradient.
-TILE, BACKWARD_PROGRAMS = 2048, 1024
+TILE, BACKWARD_PROGRAMS = 1024, 1024
+
+
+@triton.jit
+def _load_weight(weight: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Never quite zero, so that it can be divided out. bf16 holds so small a product, and no sum notices it."""
+    w = tl.load(weight + column, column < WIDTH, 0.0)
+    return tl.where(tl.abs(w) < 1e-20, 1e-20, w)
 
 
 @triton.jit
@@ -23,28 +36,27 @@ def _norm_forward(
     x = tl.load(stream + index, inside, 0.0).to(tl.float32)
     if branch is not None:
         x += tl.load(branch + index, inside, 0.0).to(tl.float32)
-        stored = x.to(summed.dtype.element_ty)
-        tl.store(summed + index, stored, inside)
-        x = stored.to(tl.float32)  # what the backward pass will see
+        tl.store(summed + index, x, inside)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
     tl.store(scales + row, scale, row < rows)
-    tl.store(normed + index, x * scale * tl.load(weight + column, column < WIDTH, 0.0), inside)
+    tl.store(normed + index, x * scale * _load_weight(weight, column, WIDTH), inside)
 
 
 @triton.jit
 def _norm_backward(
-    d_summed: tl.tensor, d_normed: tl.tensor, summed: tl.tensor, weight: tl.tensor, scales: tl.tensor,
+    d_summed: tl.tensor, d_normed: tl.tensor, normed: tl.tensor, weight: tl.tensor, scales: tl.tensor,
     d_stream: tl.tensor, d_branch: tl.tensor, d_weight: tl.tensor,
     rows: int, tiles: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
-    w = tl.load(weight + column, column < WIDTH, 0.0)
+    w = _load_weight(weight, column, WIDTH)
+    inverse = 1 / w
     partial = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in range(tiles):
         row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
         inside, index = (row < rows) & (column < WIDTH), row * WIDTH + column
         scale = tl.load(scales + row, row < rows, 0.0)
-        unit = tl.load(summed + index, inside, 0.0).to(tl.float32) * scale
+        unit = tl.load(normed + index, inside, 0.0).to(tl.float32) * inverse
         dy = tl.load(d_normed + index, inside, 0.0).to(tl.float32)
         if d_summed is not None:
             dx = tl.load(d_summed + index, inside, 0.0).to(tl.float32)
@@ -68,7 +80,13 @@ def _tiling(width: int) -> dict[str, int]:
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+        ctx: Any,
+        stream: Tensor,
+        branch: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        dtype: torch.dtype,
+        products: Products | None,
     ) -> tuple[Tensor, Tensor]:
         stream, branch = stream.contiguous(), None if branch is None else branch.contiguous()
         rows, tiling = stream.numel() // len(weight), _tiling(len(weight))
@@ -77,27 +95,35 @@ class _AddNorm(torch.autograd.Function):
         _norm_forward[triton.cdiv(rows, tiling["ROWS"]),](
             stream, branch, weight, summed, normed, scales, rows, eps, **tiling
         )
-        ctx.save_for_backward(summed, weight, scales)
-        ctx.branch_dtype = None if branch is None else branch.dtype
+        ctx.save_for_backward(normed, scales)
+        ctx.weight, ctx.products = weight, products
+        ctx.dtypes = stream.dtype, None if branch is None else branch.dtype
         ctx.set_materialize_grads(False)
         return summed, normed
 
     @staticmethod
     def backward(ctx: Any, d_summed: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        summed, weight, scales = ctx.saved_tensors
+        (normed, scales), weight, (stream_dtype, branch_dtype) = ctx.saved_tensors, ctx.weight, ctx.dtypes
         rows, tiling = len(scales), _tiling(len(weight))
         tiles = triton.cdiv(rows, tiling["ROWS"] * BACKWARD_PROGRAMS)
         programs = triton.cdiv(rows, tiling["ROWS"] * tiles)
-        d_stream, d_weight = torch.empty_like(summed), weight.new_empty(programs, len(weight))
+        d_stream, partials = torch.empty_like(normed, dtype=stream_dtype), weight.new_empty(programs, len(weight))
         # The branch's gradient is the stream's, and needs a tensor of its own only for another precision.
-        cast = None if ctx.branch_dtype in (None, summed.dtype) else torch.empty_like(summed, dtype=ctx.branch_dtype)
+        cast = None if branch_dtype in (None, stream_dtype) else torch.empty_like(normed, dtype=branch_dtype)
         incoming = None if d_summed is None else d_summed.contiguous(), d_normed.contiguous()
-        _norm_backward[programs,](*incoming, summed, weight, scales, d_stream, cast, d_weight, rows, tiles, **tiling)
-        d_branch = None if ctx.branch_dtype is None else d_stream if cast is None else cast
-        return d_stream, d_branch, d_weight.sum(0), None, None
+        _norm_backward[programs,](*incoming, normed, weight, scales, d_stream, cast, partials, rows, tiles, **tiling)
+        d_branch = None if branch_dtype is None else d_stream if cast is None else cast
+        d_weight = partials.sum(0) if ctx.products is None else ctx.products.add_rows(weight, partials)
+        return d_stream, d_branch, d_weight, None, None, None
 
 
 def add_norm(
-    stream: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    stream: Tensor,
+    branch: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    products: Products | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _AddNorm.apply(stream, branch, weight, eps, dtype)
+    """With `products`, the weight's gradient goes their way, and not through autograd."""
+    return _AddNorm.apply(stream, branch, weight, eps, dtype, products)
