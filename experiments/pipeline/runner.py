@@ -1,0 +1,139 @@
+"""Builds a pipeline arm inside each of its workers."""
+
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...optim.errors import Unsupported
+from ...optim.native import support
+from ...optim.native.options import Precision, StepOptions
+from ...optim.native.step import TrainStep
+from ...optim.native.tuned import tuned_options
+from ...optim.pipeline.costs import measure_costs
+from ...optim.pipeline.deepspeed_engine import DeepSpeedPipeline, import_deepspeed
+from ...optim.pipeline.plan import Plan
+from ...optim.pipeline.stage import PLAIN
+from ...optim.pipeline.staged import StagedTrainer
+from ...optim.pipeline.torch_engine import TorchPipeline
+from ...optim.pipeline.tune import short_list, trial_seconds
+from ...optim.trainer import Trainer
+from ..job import Job, Subject
+from ..meters import meter_for
+from . import PipelineArm, PipelineConfig
+from .explain import explain
+from .group import Group, RankMeter, take_seat
+from .placement import Seat
+from .projection import project
+from .watch import Watch, Watched
+
+Facts = dict[str, Any]
+
+
+def build(job: Job) -> Subject:
+    job, seat = take_seat(job)
+    config, arm = _settings(job)
+    options = step_options(job)
+    facts: Facts = {"engine": arm.engine, "micro_batch": options.micro_batch}
+    if seat.cores:
+        facts["threads"] = len(seat.cores)
+    if arm.engine == "single":
+        return _single(job, seat, options, facts)
+    if arm.engine == "deepspeed":
+        import_deepspeed()
+    watch = Watch(seat.rank, seat.folder, config.pipeline.stall_timeout_s, job.device)
+    features = options.features()
+    trainer: Trainer
+    with watch.call():
+        group = Group(job, seat, watch, config.pipeline.link_timeout_s)
+        meter = RankMeter(job.device, group)
+        if arm.engine == "ddp":
+            from .ddp import DataParallel
+
+            trainer = DataParallel(job, options)
+        else:
+            engine = DeepSpeedPipeline if arm.engine == "deepspeed" else TorchPipeline
+            make = partial(engine, job.spec, job.weights, options=options, settings=job.adamw, device=job.device)
+            plan = _choose(job, group, options, make, facts)
+            trainer = make(plan)
+            features = [f"schedule={plan.schedule}", f"partition={list(plan.partition)}".replace(" ", ""), *features]
+    facts |= {"backend": group.backend, "ranks": seat.ranks, "machines": seat.machines, "shared_device": seat.shared}
+    if not seat.shared:
+        facts["link"] = {"evidence": "measured", **vars(group.link)}
+
+    def details() -> Facts:
+        with watch.call():
+            found = explain(job, trainer, group, meter) if seat.explains and isinstance(trainer, StagedTrainer) else {}
+            group.meet("finished")
+        return facts | found
+
+    return Subject(Watched(trainer, watch), options.precision, meter, features, details=details, gather=group.gather)
+
+
+def step_options(job: Job) -> StepOptions:
+    """Every arm has the same precision. Without `kernels`, all have the same model, loss and optimizer too."""
+    config, arm = _settings(job)
+    size = config.micro_batch_of(arm)
+    precision: Precision
+    if config.pipeline.precision == "auto":
+        has_bf16 = job.device.type == "cuda" and support.holds(support.require_precision, "bf16", job.device)
+        precision = "bf16" if has_bf16 else "fp32"
+    else:
+        precision = config.pipeline.precision
+    options = replace(PLAIN, precision=precision)
+    if arm.kernels:
+        options = tuned_options(job.spec, job.device, (size, config.workload.seq_len), precision)
+    graph = options.graph if arm.graph is None else arm.graph
+    return replace(options, micro_batch=size, graph=graph, checkpoint=bool(arm.checkpoint))
+
+
+def _settings(job: Job) -> tuple[PipelineConfig, PipelineArm]:
+    assert isinstance(job.config, PipelineConfig)
+    return job.config, job.arm
+
+
+def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject:
+    step, meter = TrainStep.from_weights(job.spec, job.weights, options, job.adamw, job.device), meter_for(job.device)
+
+    def details() -> Facts:
+        config, arm = _settings(job)
+        if not config.pipeline.projection.devices or not seat.explains:
+            return facts
+        job.progress("timing stages for the projection")
+        staged = step_options(replace(job, arm=arm.model_copy(update={"micro_batch": None})))
+        try:
+            return facts | {"projection": project(job, config, staged, meter.device.name)}
+        except (torch.OutOfMemoryError, Unsupported) as error:
+            return facts | {"no_projection": str(error).partition(". ")[0]}
+
+    return Subject(step, options.precision, meter, options.features(), details=details)
+
+
+def _choose(job: Job, group: Group, options: StepOptions, make: Callable[[Plan], StagedTrainer], facts: Facts) -> Plan:
+    """The arm's plan. It is searched for once, so that every round measures the same one."""
+    config, arm = _settings(job)
+    size = config.micro_batch_of(arm)
+    plans, rebalance = config.plans(arm, job.spec.layers, size), arm.partition == "balanced"
+    if len(plans) == 1 and not rebalance:
+        return plans[0]
+    path = job.folder / f"{zlib.crc32(job.name.encode())}-{size}.plan"
+    search = group.gather(json.loads(path.read_bytes()) if path.exists() else None)[0]
+    if search is None:
+        job.progress("timing each part of the model")
+        costs = group.gather(measure_costs(job.spec, job.weights, options, job.batch(0), job.device, plans[0].ranks))[0]
+        listed = short_list(plans, config.workload.batch_size // size, costs, group.link, rebalance)
+        search = []
+        for plan, predicted in listed.items():
+            job.progress(f"trying {plan.schedule} with layers {list(plan.partition)}")
+            tried = trial_seconds(partial(make, plan), job.batch(0)) if len(listed) > 1 else None
+            search.append({**vars(plan), "predicted_seconds": predicted, "measured_seconds": tried})
+        if group.seat.rank == 0:
+            path.write_text(json.dumps(search), encoding="utf-8")
+    if not group.seat.shared:
+        facts["search"] = json.loads(json.dumps(search))
+    best = min(search, key=lambda trial: trial["measured_seconds"] or 0.0)
+    return Plan(best["schedule"], tuple(best["partition"]))

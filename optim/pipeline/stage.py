@@ -1,0 +1,186 @@
+"""A range of the shared model as the module that an engine drives: one tensor in and one out."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+
+from ..batch import Batch
+from ..errors import Unsupported
+from ..layers import Matrix
+from ..model import Llama
+from ..native import support
+from ..native.choose import BACKENDS, fastest_attention
+from ..native.loss import chunked_output, cross_entropy
+from ..native.networks import fused_ops
+from ..native.optimizer import FlatAdamW, Optimizer, TorchAdamW
+from ..native.options import StepOptions
+from ..native.products import Operand, Products, accumulate
+from ..spec import ModelSpec
+from ..trainer import AdamWSettings
+
+PLAIN = StepOptions(model="compact", optimizer="fused", micro_batch=1)
+
+
+class MicroBatch(NamedTuple):
+    ids: Tensor
+    targets: Tensor
+    positions: Tensor | None
+    documents: int
+    """An upper bound on the packed documents in it."""
+    scale: Tensor
+    """1 over the whole batch's targets, so that micro-batches with few targets weigh little."""
+
+
+def split(batch: Batch, size: int, device: torch.device, documents: int = 0) -> list[MicroBatch]:
+    """Micro-batches of `size` sequences on the device. The last is filled up with rows that predict nothing."""
+    batch = batch.padded_to(len(batch.ids) + -len(batch.ids) % size, batch.ids.shape[1])
+    rows = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
+    if batch.positions is not None:
+        most = max(int((part == 0).sum()) for part in batch.positions.split(size))
+        documents = documents if most <= documents else 2 * most  # room to spare, as a change means new graphs
+    rows = (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True)
+    scale = torch.full((), 1 / max(batch.target_count, 1), device=device)
+    return [MicroBatch(p[0], p[1], p[2] if len(p) > 2 else None, documents, scale) for p in rows.split(size, dim=1)]
+
+
+class DeferredProducts(Products):
+    """Queues each weight gradient's product, so that the input's gradient can leave for the previous stage first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting: deque[tuple[Matrix, Operand, Operand]] = deque()
+        self._taken = 0
+
+    def add_gradient(self, matrix: Matrix, a: Operand, b: Operand) -> None:
+        self.waiting.append((matrix, a, b))
+
+    def take(self) -> Callable[[], None]:
+        """What runs the products queued since the last call. Such functions must be called in their order."""
+        count, self._taken = len(self.waiting) - self._taken, len(self.waiting)
+
+        @torch.no_grad()
+        def run() -> None:
+            self._taken -= count
+            for _ in range(count):
+                accumulate(*self.waiting.popleft())
+
+        return run
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """The output layer's own gradient is added in the forward pass, so the loss must not be scaled afterwards."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Matrix, micro: MicroBatch, fused: bool) -> Tensor:
+        loss, gradient = chunked_output(hidden, head, micro.targets, micro.scale, fused=fused)
+        ctx.save_for_backward(gradient)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0], None, None, None
+
+
+class Stage(nn.Module):
+    """Takes ids or the residual stream, and returns the stream or, if `last`, the micro-batch's share of the loss.
+
+    Every rank has the whole batch, so targets and positions never travel: `feed` hands them over, and each call takes
+    the next. With `split`, the schedule runs weight gradients apart from the rest of the backward pass.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, layers: range, first: bool, last: bool, options: StepOptions, split: bool = False
+    ) -> None:
+        super().__init__()
+        self.options = options
+        self.own_products = "accumulate" in options.kernels
+        """Whether weight gradients bypass autograd, so that `weight_work` must follow each backward pass."""
+        deferred = split and self.own_products
+        self.products = DeferredProducts() if deferred else Products(overlap="overlap" in options.kernels)
+        self.model = Llama(
+            spec,
+            layers,
+            first=first,
+            last=last,
+            dtype=compute_dtype(options),
+            stream_dtype=torch.bfloat16 if options.residual == "bf16" else torch.float32,
+            ops=fused_ops(spec, options, self.products),
+            recompute=options.checkpoint,
+        )
+        self.losses: list[Tensor] = []
+        self._pending: Iterator[MicroBatch] = iter(())
+
+    def feed(self, micro_batches: Iterable[MicroBatch]) -> None:
+        self._pending, self.losses = iter(micro_batches), []
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.compute(x, next(self._pending))
+        if self.model.last:
+            self.losses.append(out.detach())
+        return out
+
+    def compute(self, x: Tensor, micro: MicroBatch) -> Tensor:
+        hidden = self.model(x, micro.positions, micro.documents)
+        if not self.model.last:
+            return hidden
+        if self.options.loss == "full":
+            return cross_entropy(self.model.logits(hidden), micro.targets, micro.scale)
+        return _ChunkedLoss.apply(hidden, self.model.head, micro, self.options.loss == "fused")
+
+    def weight_work(self) -> Callable[[], None]:
+        """Call right after a backward pass. Returns what completes that pass's weight gradients."""
+        return self.products.take() if isinstance(self.products, DeferredProducts) else self.products.join
+
+    def examples(self, micro: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Tensors like the stage's input and output."""
+        shape, device = (*micro.ids.shape, self.model.spec.hidden), micro.ids.device
+
+        def stream() -> Tensor:
+            return torch.ones(shape, dtype=self.model.stream_dtype, device=device, requires_grad=True)
+
+        x = micro.ids.clone() if self.model.first else stream()
+        return x, torch.ones((), device=device, requires_grad=True) if self.model.last else stream()
+
+
+def compute_dtype(options: StepOptions) -> torch.dtype:
+    return torch.bfloat16 if options.low_precision else torch.float32
+
+
+def require(options: StepOptions, device: torch.device) -> None:
+    """Raises Unsupported for a switch that a stage would not honour."""
+    for lacking, what in (
+        (options.model != "compact", "model=transformers"),
+        (options.compile, "compile"),
+        (options.precision not in ("fp32", "bf16"), f"precision={options.precision}"),
+        (options.graph and "accumulate" not in options.kernels, "graph without the accumulate kernel"),
+    ):
+        if lacking:
+            raise Unsupported(f"a pipeline stage does not take {what}")
+    support.require(options, device)
+
+
+def optimizer_for(module: nn.Module, options: StepOptions, settings: AdamWSettings) -> Optimizer:
+    if options.optimizer == "flat":
+        return FlatAdamW(module, settings, compute_dtype(options))
+    return TorchAdamW(module, settings, fused=options.optimizer == "fused")
+
+
+class Attention:
+    """Keeps to the attention back end that is fastest at each shape, as the single-device step does."""
+
+    def __init__(self, spec: ModelSpec, options: StepOptions) -> None:
+        self._spec, self._dtype = spec, compute_dtype(options)
+        self._chosen: dict[tuple[int, int], str | None] = {}
+
+    def chosen_for(self, micro: MicroBatch) -> AbstractContextManager[object]:
+        if micro.positions is not None:
+            return nullcontext()
+        shape = len(micro.ids), micro.ids.shape[1]
+        if shape not in self._chosen:
+            self._chosen[shape] = fastest_attention(self._spec, shape, self._dtype, micro.ids.device)
+        return sdpa_kernel(BACKENDS[name]) if (name := self._chosen[shape]) else nullcontext()

@@ -1,0 +1,157 @@
+"""What makes a pipeline the same training as one process, whichever engine moves its micro-batches."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..batch import Batch
+from ..native.options import StepOptions
+from ..spec import ModelSpec
+from ..trainer import AdamWSettings, Trainer
+from .graphed import GraphedStage, fixed_gradients, stage_class
+from .order import most_in_flight
+from .plan import Plan, require_micro_batches
+from .stage import PLAIN, Attention, MicroBatch, optimizer_for, require, split
+from .tracer import Tracer
+
+
+class StagedTrainer(Trainer):
+    """This rank's stages and their optimizer. Every rank of the default process group makes the same calls.
+
+    Each rank is given the whole batch, and each gets the loss back. A tied embedding that lies on two ranks gets the
+    sum of both gradients on both, and counts once in the norm that all ranks clip by.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, Tensor],
+        plan: Plan,
+        options: StepOptions = PLAIN,
+        settings: AdamWSettings | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.plan, self.options, self.rank = plan, options, dist.get_rank()
+        self.device = torch.empty(0, device=device).device
+        if (plan.ranks, sum(plan.partition)) != (dist.get_world_size(), spec.layers):
+            found = f"{sum(plan.partition)} layers on {plan.ranks}"
+            raise ValueError(
+                f"expected a plan for {spec.layers} layers on {dist.get_world_size()} ranks, found {found}"
+            )
+        if options.micro_batch is None:
+            raise ValueError("a pipeline needs options.micro_batch, the sequences in each micro-batch")
+        require(options, self.device)
+        self.micro_batch, last = options.micro_batch, plan.stages - 1
+        with self.device:
+            self.stages = {
+                index: stage_class(options)(
+                    spec, plan.layers(index), index == 0, index == last, options, plan.schedule == "zero-bubble"
+                )
+                for index in plan.stages_of(self.rank)
+            }
+        self._tied: Tensor | None = None
+        if spec.tied:
+            self._tie(plan.owner(last))
+        self.module = nn.ModuleList(self.stages.values())
+        for stage in self.stages.values():
+            stage.model.load(weights)
+        self.optimizer = optimizer_for(self.module, options, settings or AdamWSettings())
+        self.tracer = Tracer(self.device, self.rank)
+        self.grad_norm = torch.zeros((), device=self.device)
+        """The whole model's, before the last update clipped it."""
+        self._attention = Attention(spec, options)
+        self._fixed = fixed_gradients(self.module) if options.graph else {}
+        self._shape: tuple[object, ...] = ()
+        self._documents = 0
+
+    @abstractmethod
+    def _prepare(self, micro_batches: list[MicroBatch]) -> None:
+        """Make the engine ready for this number and shape of micro-batches."""
+
+    @abstractmethod
+    def _run(self, micro_batches: list[MicroBatch]) -> None:
+        """Every forward and backward pass of a step, which leaves this rank's gradients in its parameters."""
+
+    def step(self, batch: Batch, lr: float) -> Tensor:
+        return self._update(lr, self._backward(batch))
+
+    def gradients(self, batch: Batch) -> dict[str, Tensor]:
+        self._backward(batch)
+        gradients = self._named(lambda parameter: parameter.grad)
+        self.optimizer.zero_grad()
+        return gradients
+
+    def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
+        for parameter in self.optimizer.parameters:
+            parameter.grad = torch.empty_like(parameter)
+        for name, view in self._named(lambda parameter: parameter.grad).items():
+            view.copy_(gradients[name])
+        self._update(lr, torch.zeros((), device=self.device))
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._named(Tensor.detach)
+
+    def reset(self, weights: Mapping[str, Tensor]) -> None:
+        for stage in self.stages.values():
+            stage.model.load(weights)
+        self.optimizer.restart()
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _tie(self, last_rank: int) -> None:
+        models = [stage.model for stage in self.stages.values()]
+        if last_rank == 0:  # a V has both ends on one rank, where they can be one parameter
+            if self.rank == 0:
+                models[-1].head = models[0].embedding
+            return
+        self._ends = dist.new_group([0, last_rank]) if last_rank > 1 else None
+        if self.rank in (0, last_rank):
+            self._tied = (models[0].embedding if self.rank == 0 else models[-1].head).weight
+
+    def _named(self, pick: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+        return {name: view for stage in self.stages.values() for name, view in stage.model.named(pick).items()}
+
+    def _backward(self, batch: Batch) -> Tensor:
+        """Returns the loss on the rank that has the last stage, and zero on the others."""
+        micro_batches = split(batch, self.micro_batch, self.device, self._documents)
+        first, count = micro_batches[0], len(micro_batches)
+        self._documents = first.documents
+        for parameter in self.optimizer.parameters:
+            parameter.grad = self._fixed.get(parameter)
+        with self._attention.chosen_for(first):
+            shape = count, first.ids.shape, self.options.graph and (first.documents, first.positions is None)
+            if shape != self._shape:
+                require_micro_batches(self.plan.schedule, self.plan.ranks, count)
+                for index, stage in self.stages.items():
+                    if isinstance(stage, GraphedStage):
+                        stage.capture(most_in_flight(self.plan, index, count), first)
+                self._prepare(micro_batches)
+                self._shape = shape
+            if self._fixed:
+                torch._foreach_zero_(list(self._fixed.values()))
+            for stage in self.stages.values():
+                stage.feed(micro_batches)
+            self._run(micro_batches)
+        if self._tied is not None:
+            dist.all_reduce(self._tied.grad, group=self._ends)
+        losses = [loss for stage in self.stages.values() for loss in stage.losses]
+        return torch.stack(losses).sum() if losses else torch.zeros((), device=self.device)
+
+    def _update(self, lr: float, loss: Tensor) -> Tensor:
+        with self.tracer.span("optimizer"):
+            square = self.optimizer.grad_norm().double() ** 2
+            if self._tied is not None and self.rank != 0:
+                square -= torch.linalg.vector_norm(self._tied.grad).double() ** 2
+            totals = torch.stack([square, loss.double()])
+        dist.all_reduce(totals)  # the loss rides along with the norm
+        with self.tracer.span("optimizer"):
+            self.grad_norm = totals[0].sqrt().float()
+            self.optimizer.set_lr(lr)
+            self.optimizer.step(self.grad_norm)
+            self.optimizer.zero_grad()
+        return totals[1]

@@ -1,0 +1,60 @@
+"""A pipeline on `torch.distributed.pipelining`."""
+
+from typing import Any
+
+import torch
+from torch.distributed.pipelining import PipelineStage
+
+from .order import CLASSES
+from .plan import stages_per_rank
+from .stage import MicroBatch, Stage
+from .staged import StagedTrainer
+from .tracer import Tracer
+
+
+class _TracedStage(PipelineStage):
+    """Given its shapes, so that the engine makes no trial pass, which would use up a micro-batch."""
+
+    def __init__(self, stage: Stage, index: int, stages: int, micro: MicroBatch, tracer: Tracer) -> None:
+        x, out = stage.examples(micro)
+        weight_work = stage.weight_work if stage.own_products else None
+        super().__init__(stage, index, stages, micro.ids.device, x, out, dw_builder=weight_work)
+        self._tracer = tracer
+        self.offset = 0
+        """The step's micro-batches that earlier calls of the schedule have run."""
+
+    def forward_one_chunk(self, chunk: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        with self._tracer.span("forward", self.stage_index, self.offset + chunk):
+            return super().forward_one_chunk(chunk, *args, **kwargs)
+
+    def backward_one_chunk(self, chunk: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        with self._tracer.span("backward", self.stage_index, self.offset + chunk):
+            super().backward_one_chunk(chunk, *args, **kwargs)
+
+    def backward_weight_one_chunk(self, chunk: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        with self._tracer.span("weights", self.stage_index, self.offset + chunk):
+            super().backward_weight_one_chunk(chunk, *args, **kwargs)
+
+
+class TorchPipeline(StagedTrainer):
+    """Runs any schedule. `sequential` hands the engine one micro-batch at a time, so that no two ranks work at once."""
+
+    def _prepare(self, micro_batches: list[MicroBatch]) -> None:
+        plan = self.plan
+        self._at_once = 1 if plan.schedule == "sequential" else len(micro_batches)
+        self._driven = [
+            _TracedStage(stage, index, plan.stages, micro_batches[0], self.tracer)
+            for index, stage in self.stages.items()
+        ]
+        stages = self._driven if stages_per_rank(plan.schedule) > 1 else self._driven[0]
+        # The last stage returns its loss, already weighted by real targets, so the engine must not average it.
+        self._schedule = CLASSES[plan.schedule](stages, self._at_once, lambda loss, _: loss, scale_grads=False)
+
+    def _run(self, micro_batches: list[MicroBatch]) -> None:
+        unused_targets = torch.empty(self._at_once)
+        for offset in range(0, len(micro_batches), self._at_once):
+            for stage in self._driven:
+                stage.offset = offset
+            parts = micro_batches[offset : offset + self._at_once]
+            ids = [torch.cat([micro.ids for micro in parts])] if 0 in self.stages else []
+            self._schedule.step(*ids, target=unused_targets, return_outputs=False)

@@ -1,0 +1,50 @@
+"""Choose a schedule and a partition: measured costs make a short list, and real steps decide."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from ..batch import Batch
+from .balance import balance, neighbours, step_seconds
+from .costs import Costs
+from .link import Link
+from .plan import Plan
+from .staged import StagedTrainer
+
+# The model of a step is good to about this share, so a plan that it puts further behind is not worth a trial.
+MARGIN = 0.10
+TRIAL_STEPS = 3
+
+
+def short_list(
+    plans: Sequence[Plan], micro_batches: int, costs: Costs, link: Link, rebalance: bool = True
+) -> dict[Plan, float]:
+    """The plans worth a trial, with their predicted seconds, best first. A lone schedule gets two partitions."""
+
+    def seconds(plan: Plan) -> float:
+        return step_seconds(plan, micro_batches, costs, link)
+
+    if rebalance:
+        plans = [balance(plan, micro_batches, costs, link) for plan in plans]
+        if len(plans) == 1:
+            plans = [plans[0], *sorted(neighbours(plans[0]), key=seconds)[:1]]
+    ranked = sorted(plans, key=seconds)
+    return {plan: seconds(plan) for plan in ranked if seconds(plan) <= (1 + MARGIN) * seconds(ranked[0])}
+
+
+def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> float:
+    """The best of a few steps on the slowest rank, which is the same figure on every rank."""
+    trainer, seconds = build(), []
+    for _ in range(1 + TRIAL_STEPS):  # the first is warm-up, and brings the ranks into step
+        start = time.perf_counter()
+        trainer.step(batch, 0.0)
+        trainer.synchronize()
+        seconds.append(time.perf_counter() - start)
+    slowest = torch.tensor(seconds[1:], device=trainer.device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    del trainer
+    gc.collect()  # an engine is full of cycles, and the next trial needs its memory
+    return float(slowest.min())
