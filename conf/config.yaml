@@ -13,7 +13,7 @@ workload:
   seq_len: 128
   documents: concatenated # or isolated: attention stays inside each document
   seed: 0
-  lr: 3.0e-4
+  lr: null # 3e-4, or 2e-5 for pretrained weights
   schedule: cosine # or constant
   warmup_steps: 3
   total_steps: 10000
@@ -33,7 +33,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${out}/sweeps/${now:%Y%m%d-%H%M%S}
+    dir: . # -m puts a launcher's logs in sweeps/ID under `out`
     subdir: .
   job:
     name: gpu-receipts
@@ -43,7 +43,8 @@ hydra:
       usage: gpu-receipts run [experiment=NAME] [KEY=VALUE ...] [flags]
 
       Measures each arm, checks that the training is unchanged, and writes a receipt.
-      Flags: -m sweeps, --cfg job prints every key, --config-dir DIR adds your own configs, --hydra-help lists the rest.
+      Flags: -m sweeps, and resumes an interrupted sweep unless --fresh is given; --dry-run only checks;
+      --cfg job prints every key; --config-dir DIR adds your own configs; --hydra-help lists the rest.
 
       Groups (GROUP=OPTION):
 

@@ -65,6 +65,8 @@ class Evidence(Record):
     """What a training run did. A sketch is a tensor's norm, then its seeded projections. Null means not finite."""
 
     losses: list[Value | None] = []
+    rounded_losses: list[Value | None] = []
+    """The reference only: each step's loss, had its weights been rounded to bf16."""
     gradients: Sketches = {}
     """Of the first step, before clipping."""
     update: Sketches = {}

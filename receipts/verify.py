@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .derive import derive
-from .schema import Evidence, Receipt
+from .schema import Arm, Evidence, Receipt
 from .store import ReceiptError, digest, parse, read_document
 
 PUBLISHED = Path(__file__).with_name("published")
@@ -106,12 +106,19 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
+def _untimed(arm: Arm, receipt: Receipt) -> bool:
+    """Ranks that were allowed to share a device, and did, check parity and claim no speed."""
+    pipeline = receipt.config.get("pipeline")
+    allowed = isinstance(pipeline, dict) and pipeline.get("share_device") is True
+    return allowed and arm.details.get("shared_device") is True
+
+
 def _against_config(receipt: Receipt) -> Iterator[str]:
     """A complete measurement holds every arm and pass that its config asked for: none was dropped for being slow."""
     if receipt.evidence != "measured":
         return
     for arm in receipt.arms:
-        if arm.status == "ok" and not arm.samples:
+        if arm.status == "ok" and not arm.samples and not _untimed(arm, receipt):
             yield f"arms.{arm.name}.samples: an arm that is ok must have samples"
     if receipt.gate and receipt.config.get("parity") != receipt.gate.model_dump():
         yield "gate: the limits are not those of config.parity"
@@ -126,5 +133,5 @@ def _against_config(receipt: Receipt) -> Iterator[str]:
         yield "config.protocol: expected whole numbers of passes and rounds"
         return
     for arm in receipt.arms:
-        if arm.status == "ok" and len(arm.samples) != passes * rounds:
+        if arm.status == "ok" and arm.samples and len(arm.samples) != passes * rounds:
             yield f"arms.{arm.name}.samples: the protocol gives {passes * rounds}, the receipt holds {len(arm.samples)}"
