@@ -23,6 +23,10 @@ class _TracedStage(PipelineStage):
         self.offset = 0
         """The step's micro-batches that earlier calls of the schedule have run."""
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """At the tip of a V, torch 2.11 greets a neighbour on this same rank, and gloo cannot send to itself."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
     def forward_one_chunk(self, chunk: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         with self._tracer.span("forward", self.stage_index, self.offset + chunk):
             return super().forward_one_chunk(chunk, *args, **kwargs)
