@@ -16,9 +16,9 @@ from dataclasses import replace
 
 from gpu_receipts.optim import Llama, ModelSpec
 from gpu_receipts.optim.opencl.devices import choose_device
-from gpu_receipts.optim.opencl.ops import FusedOps
 from gpu_receipts.optim.opencl.plan import Split, Workspace
 from gpu_receipts.optim.opencl.runtime import Runtime
+from gpu_receipts.optim.opencl.tiled_ops import FusedOps
 from gpu_receipts.optim.opencl.tiles import Product, default_tuning
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
 from gpu_receipts.optim.opencl.trials import TOLERANCE, ProductTrial

@@ -4,7 +4,7 @@ arms: [naive, resident, opencl, hybrid, torch-cpu, torch-cuda]
 
 opencl:
   device: auto # or gpu, cpu, or part of a device's name, platform or driver version
-  tiles: auto # or cpu, gpu, gfx1036
+  tiles: auto # or cpu, gpu, nvidia, gfx1036
   limits: null # radeon-610m holds the device to that GPU's lowest reported limits
   tune_seconds: 0 # search tile shapes for this long, or use the cached result of such a search
   cores_each: null # on a CPU device, give OpenCL and torch this many separate cores each

@@ -30,7 +30,7 @@ class HybridArm(TrainingArm):
 
 class OpenCL(Section):
     device: Name = "auto"
-    tiles: Literal["auto", "cpu", "gpu", "gfx1036"] = "auto"
+    tiles: Literal["auto", "cpu", "gpu", "nvidia", "gfx1036"] = "auto"
     limits: Literal["radeon-610m"] | None = None
     tune_seconds: Annotated[float, Field(ge=0)] = 0
     cores_each: Size | None = None

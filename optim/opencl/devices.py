@@ -3,8 +3,9 @@
 import ctypes
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ ADVICE = (
     "RUSTICL_ENABLE=radeonsi), or run on the CPU: pip install 'pyopencl[pocl]'"
 )
 SYSTEM_DRIVERS = Path("/etc/OpenCL/vendors")
+NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,9 @@ class Device:
 
 def list_devices() -> list[Device]:
     """Every usable device once: GPUs first, then the one with more memory, then the newer driver."""
-    _register_nvidia()
     try:
-        platforms = cl.get_platforms()
+        with _announcing_nvidia():
+            platforms = cl.get_platforms()
     except cl.Error:
         return []
     found: list[Device] = []
@@ -107,25 +109,24 @@ def choose_device(wanted: str = "auto") -> Device:
         raise Unsupported(f"found no OpenCL device. {ADVICE}")
     text = wanted.lower()
     for device in devices:
-        if device.kind == text if text in KINDS else text == "auto" or text in str(device).lower():
+        if text in ("auto", device.kind) or (text not in KINDS and text in str(device).lower()):
             return device
     advice = f". {ADVICE}" if text in KINDS else ""
     raise Unsupported(f"expected an OpenCL device matching '{wanted}', found {'; '.join(map(str, devices))}{advice}")
 
 
-@cache
-def _register_nvidia() -> tempfile.TemporaryDirectory[str] | None:
-    """Containers often have NVIDIA's OpenCL library without the file that announces it. Cached to keep the folder."""
+@contextmanager
+def _announcing_nvidia() -> Iterator[None]:
+    """Containers often have NVIDIA's OpenCL library without the file that announces it. The loader looks only once."""
     announced = list(SYSTEM_DRIVERS.glob("*.icd"))
-    if os.name != "posix" or "OCL_ICD_VENDORS" in os.environ or any("nvidia" in path.name for path in announced):
-        return None
-    try:
-        ctypes.CDLL(library := "libnvidia-opencl.so.1")
-    except OSError:
-        return None
-    folder = tempfile.TemporaryDirectory(prefix="opencl-vendors-")
-    Path(folder.name, "nvidia.icd").write_text(f"{library}\n")
-    for path in announced:
-        Path(folder.name, path.name).symlink_to(path)
-    os.environ["OCL_ICD_VENDORS"] = folder.name
-    return folder
+    with ExitStack() as stack:
+        if "OCL_ICD_VENDORS" not in os.environ and not any("nvidia" in path.name for path in announced):
+            with suppress(OSError):
+                ctypes.CDLL(NVIDIA_LIBRARY)
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                Path(folder, "nvidia.icd").write_text(f"{NVIDIA_LIBRARY}\n")
+                for path in announced:
+                    Path(folder, path.name).symlink_to(path)
+                os.environ["OCL_ICD_VENDORS"] = folder
+                stack.callback(os.environ.pop, "OCL_ICD_VENDORS")
+        yield

@@ -1,6 +1,6 @@
 """A kernel launch as data, and the pacing that keeps each one short."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ class Program:
 
     @property
     def flags(self) -> list[str]:
-        return ["-cl-std=CL1.2", *(f"-D{name}={int(value)}" for name, value in self.options)]
+        return ["-cl-std=CL1.2", "-w", *(f"-D{name}={int(value)}" for name, value in self.options)]
 
 
 @dataclass(frozen=True)
@@ -69,26 +69,21 @@ Operation = list[Launch]
 """The launches that make up one operation of the model, such as a norm."""
 
 
-class Pacer:
-    """Learns how many work-groups fit in `SLICE_SECONDS` by running a launch in growing slices, starting from one."""
+def pace(total: int, most: int, run: Callable[[int, int], float]) -> int:
+    """Run `total` work-groups in growing slices, from one up to `most`, and return how many fit in `SLICE_SECONDS`.
 
-    def __init__(self, total: int, most: int) -> None:
-        self.total, self.most = total, most
-        self.fitting = 1
-
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        start, self._count = 0, 0
-        while start < self.total:
-            # Early groups may be the cheap ones, so a slice grows eightfold at most.
-            self._count = min(self.fitting, max(8 * self._count, 1), self.total - start, self.most)
-            self._whole = self._count < self.total - start
-            yield start, self._count
-            start += self._count
-
-    def took(self, seconds: float) -> None:
-        fitting = max(1, int(self._count * SLICE_SECONDS / max(seconds, 1e-6)))
+    `run(start, count)` gives the seconds that a slice took.
+    """
+    start, count, fitting = 0, 0, 1
+    while start < total:
+        # Early groups may be the cheap ones, so a slice grows eightfold at most.
+        count = min(fitting, max(8 * count, 1), total - start, most)
+        seconds = run(start, count)
+        start += count
+        estimate = max(1, int(count * SLICE_SECONDS / max(seconds, 1e-6)))
         # A short last slice leaves the device half idle, and says too little unless it was slow.
-        self.fitting = fitting if self._whole or seconds > SLICE_SECONDS else max(fitting, self.fitting)
+        fitting = estimate if start < total or seconds > SLICE_SECONDS else max(estimate, fitting)
+    return fitting
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -81,7 +81,7 @@ class Plan:
         passes = [self._layers(start, stop) for start, stop in self._spans]
         if split.rows > own:
             self.borrowed, self.d_borrowed = (runtime.empty("guest rows", split.rows - own, spec.hidden) for _ in "xd")
-        self._chunk = self._chunk_rows(max(min(micro_batch * length, own), split.rows - own))
+        self._chunk = self._chunk_rows(max(min(micro_batch * length, own), split.rows - own, 1))
         self.forward: list[Operation] = []
         self.guests: list[Operation] = []
         self.output: list[Operation] = []

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from ..errors import Unsupported
 from .devices import Device
-from .launch import Launch, Operation, Pacer, Program, Written
+from .launch import Launch, Operation, Program, Written, pace
 from .memory import ITEM_BYTES, Allocator, Storage, View, page_aligned
 
 TRANSFER = "transfer"
@@ -159,20 +159,20 @@ class Runtime:
                 return self._pace(launch)
             launch.cut(launch.groups[-1])
         for size, offset in launch.slices or ():
-            self.note(
-                launch.name, cl.enqueue_nd_range_kernel(self.queue, launch.kernel, size, launch.group_size, offset)
-            )
+            self._start(launch, size, offset)
 
     def _pace(self, launch: Launch) -> None:
-        pacer = Pacer(launch.groups[-1], launch.most_groups)
-        self.finish()
-        for start, count in pacer:
-            size, offset = launch.grid(start, count)
+        def run(start: int, count: int) -> float:
             began = self.clock()
-            event = cl.enqueue_nd_range_kernel(self.queue, launch.kernel, size, launch.group_size, offset)
-            self.note(launch.name, event).wait()
-            pacer.took(self.clock() - began)
-        launch.cut(pacer.fitting)
+            self._start(launch, *launch.grid(start, count)).wait()
+            return self.clock() - began
+
+        self.finish()
+        launch.cut(pace(launch.groups[-1], launch.most_groups, run))
+
+    def _start(self, launch: Launch, size: tuple[int, ...], offset: tuple[int, ...] | None) -> cl.Event:
+        event = cl.enqueue_nd_range_kernel(self.queue, launch.kernel, size, launch.group_size, offset)
+        return self.note(launch.name, event)
 
 
 class RoundTripRuntime(Runtime):

@@ -74,7 +74,12 @@ class SharedTrainer(OpenCLTrainer):
             for mirror in self._mirrors:
                 mirror.end_loan()
         self.runtime.run(self._combine)
-        return lambda: (self._wait(device_loss), device_loss() + self._host.loss)[1]
+
+        def loss() -> float:
+            self._wait(device_loss)
+            return device_loss() + self._host.loss
+
+        return loss
 
     def _compute(self, plan: Plan, batch: Batch, loans: list[Callable[[], object]]) -> Callable[[], float]:
         """Whatever the device can do is queued before the CPU starts on anything that takes time."""

@@ -96,7 +96,7 @@ class AttentionTile:
         if tuning.simd:
             return not (self.rows % tuning.vector or self.cols % self.item_rows)
         # The backward pass keeps two sums of head_dim / 8 floats for each of a work-item's rows.
-        whole = not (self.rows % self.item_rows or self.cols % 8) and self.item_rows * head_dim <= 256
+        whole = not (self.rows % self.item_rows or self.cols % 8) and self.item_rows * head_dim <= max(128, head_dim)
         return whole and tuning.allows(self.group_size(False), self.local_bytes(False, head_dim))
 
 
@@ -137,8 +137,8 @@ class Tuning:
         if self.simd and not tile.parts:  # shorter blocks are free, where parts cost a pass over the result
             wanted = ceil_div(self.busy_groups, ceil_div(problem.n, tile.n))
             tile = replace(tile, m=min(tile.m, round_up(ceil_div(problem.m, wanted), 16 * tile.item_m)))
-        parts = tile.parts or min(self.busy_groups // _blocks(problem, tile), problem.k // self._least_depth)
-        return replace(tile, parts=max(1, parts))
+        parts = tile.parts or min(self.busy_groups // _blocks(problem, tile), problem.k // (512 if self.simd else 128))
+        return replace(tile, parts=parts if tile.parts or parts > 2 else 1)  # two do not repay the extra launch
 
     def attention(self, problem: Heads) -> AttentionTile:
         tile = self.tuned.get(str(problem)) or self._fitting(problem, self.attentions)[0]
@@ -163,20 +163,18 @@ class Tuning:
         wanted = 32 if vectors <= 256 else 256
         return 1 if self.simd else min(wanted, power_of_two_below(self.limits.work_group))
 
-    @property
-    def _least_depth(self) -> int:
-        return 512 if self.simd else 64
-
     def _default_matmul(self, problem: Product) -> MatmulTile:
         tiles = [tile for tile in self._fitting(problem, self.matmuls) if isinstance(tile, MatmulTile)]
         if self.simd:
             return tiles[0]
-        # The largest tile that is not mostly padding and still fills the device, if need be by cutting a deep sum.
+        # The largest tile that is not mostly padding and still fills the device, if need be by cutting a deep sum. A
+        # tile that takes most of the registers leaves no other group to hide its stores, so it needs a deep sum too.
         for tile in tiles:
-            groups = _blocks(problem, tile) * max(1, problem.k // 512)
-            if 4 * groups >= 3 * self.busy_groups and 2 * problem.m > tile.m and 2 * problem.n > tile.n:
+            groups = _blocks(problem, tile) * max(1, problem.k // 256)
+            deep = tile.item_m * tile.item_n <= 64 or problem.k >= 512
+            if deep and 8 * groups >= 7 * self.busy_groups and 2 * problem.m > tile.m and 2 * problem.n > tile.n:
                 return tile
-        return tiles[-1]
+        return min(tiles, key=lambda tile: tile.m * tile.n)
 
     def _fitting(self, problem: Problem, tiles: tuple[Tile, ...]) -> list[Tile]:
         if fitting := [tile for tile in tiles if self.fits(problem, tile)]:
@@ -196,7 +194,7 @@ class Tuning:
             blocks = product((self.matmuls[0].m,), (128, 256, 512), (128, 256, 512))
         else:
             items = [(4, 4), (8, 4), (8, 8), (8, 16), (16, 8)]
-            blocks = product((32, 64, 128, 256), (64, 128), (8, 16))
+            blocks = product((32, 64, 128, 256), (64, 128), (8, 16, 32))
         shapes = [MatmulTile(m, round_up(n, item[1]), k, *item) for (m, n, k), item in product(blocks, items)]
         settled = [replace(self, tuned={str(problem): t}).matmul(problem) for t in shapes if t.fits(self)]
         return [
@@ -210,22 +208,34 @@ def _blocks(problem: Product, tile: MatmulTile) -> int:
     return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
 
 
+def tile_set_for(device: Device) -> str:
+    name = f"{device.name} {device.platform}".lower()
+    if device.kind == "cpu":
+        return "cpu"
+    if any(part in name for part in ("gfx1036", "gfx1037", "raphael", "mendocino", "610m")):
+        return "gfx1036"
+    return "nvidia" if "nvidia" in name else "gpu"
+
+
 def default_tuning(device: Device, name: str | None = None) -> Tuning:
-    """`name` is `cpu`, `gpu` or `gfx1036`; by default it follows from the device. Any set runs on any device."""
-    if name is None:
-        radeon = any(part in device.name.lower() for part in ("gfx1036", "gfx1037", "raphael", "mendocino", "610m"))
-        name = "cpu" if device.kind == "cpu" else "gfx1036" if radeon else "gpu"
-    limits, units = device.limits, device.compute_units
+    """`name` is `cpu`, `gpu`, `nvidia` or `gfx1036`; by default it follows from the device. Any runs on any device."""
+    name, limits, units = name or tile_set_for(device), device.limits, device.compute_units
+    matmuls: tuple[MatmulTile, ...]
     small = MatmulTile(64, 64, 16, 4, 4), MatmulTile(32, 64, 16, 4, 4), MatmulTile(32, 32, 8, 4, 4)
-    narrow = AttentionTile(32, 32, 2), AttentionTile(16, 16, 1), AttentionTile(16, 16, 2), AttentionTile(8, 8, 1)
-    if name == "gpu":
+    narrow = AttentionTile(32, 32, 2), AttentionTile(16, 32, 2), AttentionTile(16, 16, 1), AttentionTile(8, 8, 1)
+    if name == "gpu":  # under 128 registers, which most GPUs have
         matmuls = MatmulTile(128, 128, 8, 8, 8), MatmulTile(128, 64, 16, 8, 4), *small
-        return Tuning(name, False, 4, limits, 2 * units, 256 * 2**20, matmuls, (AttentionTile(32, 64, 2), *narrow))
+        return Tuning(name, False, 4, limits, 2 * units, 256 * 2**20, matmuls, narrow)
+    if name == "nvidia":  # from a search on an H100
+        large = MatmulTile(128, 128, 16, 16, 8), MatmulTile(64, 128, 16, 8, 8)
+        matmuls = *large, MatmulTile(32, 64, 32, 4, 4), MatmulTile(32, 32, 32, 4, 4), small[-1]
+        return Tuning(name, False, 4, limits, 2 * units, 256 * 2**20, matmuls, (AttentionTile(16, 64, 2), *narrow))
     if name == "gfx1036":
         # Two compute units, which drivers report as one. Memory is slow and shared, so tiles are large, and each
         # leaves registers and local memory for several groups at once.
         matmuls = MatmulTile(128, 128, 8, 8, 8), *small
-        return Tuning(name, False, 4, limits, 8, 128 * 2**20, matmuls, (AttentionTile(64, 32, 4), *narrow))
+        attentions = AttentionTile(64, 32, 2), AttentionTile(32, 16, 1), *narrow
+        return Tuning(name, False, 4, limits, 8, 128 * 2**20, matmuls, attentions)
     if name == "cpu":
         # Sums take half of the vector registers: 32 with AVX-512 and on Arm, whose vectors hold 4, and 16 with AVX2.
         vector = min(max(power_of_two_below(device.vector_width), 4), 16)
@@ -233,4 +243,4 @@ def default_tuning(device: Device, name: str | None = None) -> Tuning:
         matmuls = tuple(MatmulTile(512, n, k, rows, 2 * vector) for n, k in ((256, 256), (64, 128), (32, 64)))
         busy = 1 if units == 1 else 2 * units
         return Tuning(name, True, vector, limits, busy, 32 * 2**20, matmuls, (AttentionTile(2 * vector, 64, rows),))
-    raise ValueError(f"expected the tile set cpu, gpu or gfx1036, found {name}")
+    raise ValueError(f"expected the tile set cpu, gpu, nvidia or gfx1036, found {name}")

@@ -13,10 +13,11 @@ from ..trainer import AdamWSettings, Trainer
 from .devices import Device, choose_device
 from .launch import ceil_div
 from .memory import DeviceMemoryError, View
-from .ops import FusedOps, PlainOps, TiledAttentionOps, TiledMatmulOps
+from .ops import PlainOps
 from .parameters import ROW, Layout
 from .plan import Plan, Split, Workspace, check_tokens
 from .runtime import RoundTripRuntime, Runtime
+from .tiled_ops import FusedOps, TiledAttentionOps, TiledMatmulOps
 from .tiles import Tuning, default_tuning
 
 RUNGS: Mapping[str, tuple[type[Runtime], type[PlainOps]]] = {
@@ -132,7 +133,12 @@ class OpenCLTrainer(Trainer):
         """Queue a read of the plan's part of the mean loss, and return the function that waits for it."""
         losses = np.zeros(plan.split.rows, np.float32)
         wait = self.runtime.start_read(plan.losses, losses) if plan.losses else lambda: None
-        return lambda: (wait(), float(losses.sum(dtype=np.float64)))[1]
+
+        def loss() -> float:
+            wait()
+            return float(losses.sum(dtype=np.float64))
+
+        return loss
 
     def _fitting_plan(self, length: int, split: Split) -> Plan:
         views = self.layout.views(self.weight_slabs), self.layout.views(self.gradient_slabs)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 from .launch import Operation
 from .memory import View
-from .ops import Attention, FusedOps, PlainOps
+from .ops import Attention, PlainOps
 from .plan import Workspace
 from .runtime import Runtime
+from .tiled_ops import FusedOps
 from .tiles import Heads, Problem, Product, Tuning
 
 TOLERANCE = 2e-4
@@ -70,7 +71,7 @@ class ProductTrial(Trial):
         a, b = self._values(*((k, m) if problem.a_t else (m, k))), self._values(*((n, k) if problem.b_t else (k, n)))
         self.a, self.b, self.c = runtime.upload("a", a), runtime.upload("b", b), runtime.empty("c", m, n)
         runtime.drain()
-        self.outputs, self._signs = [self.c], self._random.choice(np.float32([-1, 1]), n)
+        self.outputs, self._signs = [self.c], self._random.choice(np.array([-1, 1], np.float32), n)
         self._expected = (a.T if problem.a_t else a) @ ((b.T if problem.b_t else b) @ self._signs)
 
     def _operations(self, ops: PlainOps) -> list[Operation]:
