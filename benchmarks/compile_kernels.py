@@ -13,7 +13,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpu_receipts.optim import AdamWSettings, ModelSpec
-from gpu_receipts.optim.native.kernels import activation, adamw, cross_entropy, epilogue, norm, quantize, rope
+from gpu_receipts.optim.native.kernels import (
+    activation,
+    adamw,
+    attention,
+    cross_entropy,
+    epilogue,
+    norm,
+    quantize,
+    rope,
+)
 
 SHARED_MEMORY = 99 * 1024
 
@@ -29,7 +38,8 @@ def launch_everything() -> None:
     x, gate_up, flat = bf16(rows, spec.hidden), bf16(rows, 2 * spec.feed_forward), torch.empty(4096)
     angles, weight = torch.empty(rows, spec.head_dim // 2), torch.empty(spec.hidden)
     outputs = norm.add_norm(x.float(), x, weight, 1e-5, torch.bfloat16)
-    outputs += rope.split_rotate(bf16(1, rows, sum(spec.qkv_widths)), angles, angles, spec)
+    qkv, bounds = bf16(1, rows, sum(spec.qkv_widths)), attention.document_bounds(torch.arange(rows)[None])
+    outputs += (*rope.split_rotate(qkv, angles, angles, spec), attention.attention(qkv, angles, angles, bounds, spec))
     torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     activation.backward(activation.forward(gate_up), gate_up)
     epilogue.forward(x, bf16(2 * spec.feed_forward, spec.hidden), epilogue.FORWARD_TILES[0])

@@ -23,7 +23,7 @@ from gpu_receipts.optim import Batch, Llama, ModelSpec, StepOptions, TrainStep, 
 from gpu_receipts.optim.native.choose import device_seconds
 
 KINDS = {
-    "attention": r"sdpa|flash|fmha|cudnn",
+    "attention": r"^attention_|sdpa|flash|fmha|cudnn",
     "products with SwiGLU epilogues": r"^_gate_up|^_down",
     "matrix products": r"nvjet|gemm|cutlass|splitK",
     "optimizer": r"_adamw|Adam|NormTwo|LpNorm",

@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .attention import attend, document_mask
 from .spec import ModelSpec
+
+SplitRotate = Callable[[Tensor, Tensor, Tensor, ModelSpec], tuple[Tensor, Tensor, Tensor]]
 
 
 class _ThroughCopy(torch.autograd.Function):
@@ -84,6 +87,13 @@ def split_rotate(qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tupl
     return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
+def attention(
+    qkv: Tensor, cos: Tensor, sin: Tensor, packing: Tensor | None, spec: ModelSpec, split: SplitRotate = split_rotate
+) -> Tensor:
+    """From the merged QKV, which may be overwritten, to [batch, length, heads * head_dim]."""
+    return attend(*split(qkv, cos, sin, spec), packing).flatten(2)
+
+
 def swiglu(x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
     gate, up = linear(x, gate_up).chunk(2, dim=-1)
     return linear(F.silu(gate) * up, down)
@@ -96,5 +106,7 @@ class Ops:
     embed: Callable[[Tensor, Matrix, int | None], Tensor] = embed
     linear: Callable[[Tensor, Matrix], Tensor] = linear
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float, torch.dtype], tuple[Tensor, Tensor]] = add_norm
-    split_rotate: Callable[[Tensor, Tensor, Tensor, ModelSpec], tuple[Tensor, Tensor, Tensor]] = split_rotate
+    attention: Callable[[Tensor, Tensor, Tensor, Tensor | None, ModelSpec], Tensor] = attention
+    pack: Callable[[Tensor], Tensor] = document_mask
+    """From positions to the `packing` that `attention` takes."""
     swiglu: Callable[[Tensor, Matrix, Matrix], Tensor] = swiglu

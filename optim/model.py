@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import attend, document_mask, document_offsets, takes_offsets
+from .attention import attend
 from .layers import Matrix, Ops, linear, rms_norm, rotate, split_heads
 from .rope import rope_tables
 from .spec import ModelSpec
@@ -38,9 +38,10 @@ class Block(nn.Module):
             q, k, v = split_heads(qkv, spec)
             q = rotate(rms_norm(q, self.q_norm, spec.norm_eps, self.dtype), cos, sin)
             k = rotate(rms_norm(k, self.k_norm, spec.norm_eps, self.dtype), cos, sin)
+            mixed = attend(q, k, v, packing).flatten(2)
         else:
-            q, k, v = ops.split_rotate(qkv, cos, sin, spec)
-        branch = ops.linear(attend(q, k, v, packing).flatten(2), self.out)
+            mixed = ops.attention(qkv, cos, sin, packing, spec)
+        branch = ops.linear(mixed, self.out)
         stream, x = ops.add_norm(stream, branch, self.mlp_norm, spec.norm_eps, self.dtype)
         return stream, ops.swiglu(x, self.gate_up, self.down)
 
@@ -103,18 +104,15 @@ class Llama(nn.Module):
             self.head = self.embedding if spec.tied and self.first else Matrix(spec.hidden, spec.vocab)
         self._tables: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}
 
-    def forward(self, x: Tensor, positions: Tensor | None = None, documents: int | None = None) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         """Token ids (if `first`) or a residual stream in; normed hidden states (if `last`) or a stream out.
 
-        `positions` is as in `Batch`. With `documents`, an upper bound on their number, attention on a GPU skips
-        what lies between documents instead of masking it.
+        `positions` is as in `Batch`.
         """
         cos, sin = self._rope(x.shape[1], x.device)
         packing = None
         if positions is not None:
-            cos, sin = cos[positions], sin[positions]
-            skipping = documents and takes_offsets(self.spec, self.dtype, x.device)
-            packing = document_offsets(positions, documents) if documents and skipping else document_mask(positions)
+            cos, sin, packing = cos[positions], sin[positions], self.ops.pack(positions)
         stream = self.ops.embed(x, self.embedding, self.spec.pad_id).to(self.stream_dtype) if self.first else x
         branch = None
         for block in self.blocks:

@@ -75,7 +75,8 @@ def _tuned(job: Job) -> StepOptions:
             raise
         spec = None
     shape = stated.get("micro_batch", workload.batch_size), workload.seq_len
-    best = tuned_options(spec, job.device, shape, stated.get("precision"))
+    packed = workload.documents == "isolated" and not job.arm.padded
+    best = tuned_options(spec, job.device, shape, stated.get("precision"), packed)
     try:
         return replace(best, **stated)
     except ValueError as error:

@@ -40,13 +40,19 @@ def fastest_attention(spec: ModelSpec, shape: tuple[int, int], dtype: torch.dtyp
         torch.randn(*shape, heads, spec.head_dim, dtype=dtype, device=device, requires_grad=True)
         for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
     )
+    seconds = backend_seconds(lambda: torch.autograd.grad(attend(q, k, v, None), (q, k, v), q))
+    return min(seconds, key=seconds.__getitem__, default=None)
+
+
+def backend_seconds(work: Callable[[], object]) -> dict[str, float]:
+    """The time of `work` under each attention back end that can run it."""
     seconds = {}
     for name, backend in BACKENDS.items():
         try:
             with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-                seconds[name] = device_seconds(lambda: torch.autograd.grad(attend(q, k, v, None), (q, k, v), q))
+                seconds[name] = device_seconds(work)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # this back end has no kernel for these inputs
             continue
-    return min(seconds, key=seconds.__getitem__, default=None)
+    return seconds

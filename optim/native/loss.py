@@ -10,7 +10,7 @@ from .products import Products, accumulate, multiply, working
 
 # The most logits that exist at once. Every chunk reads and writes the weight's gradient, so a GPU wants few chunks;
 # a CPU wants them small enough to be reused by its allocator and to stay near its cache.
-CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 2**22}
+CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
 LEAST_CHUNK_ROWS = 256
 
 

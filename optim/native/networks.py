@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from ..errors import Unsupported
-from ..layers import Ops
+from ..layers import Ops, attention
 from ..model import Llama
 from ..spec import ModelSpec
 from . import support
@@ -32,7 +32,7 @@ class Network(ABC):
     """The attention back end that was measured to be fastest, once a batch has run."""
 
     @abstractmethod
-    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, documents: int, scale: Tensor) -> Tensor:
+    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor) -> Tensor:
         """Forward and backward for one micro-batch. Adds to the gradients, and returns the summed loss times scale."""
 
     @abstractmethod
@@ -63,7 +63,7 @@ class TransformersNetwork(Network):
                 raise Unsupported(f"Transformers' {type(model).__name__} has no activation checkpointing")
             model.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, documents: int, scale: Tensor) -> Tensor:
+    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor) -> Tensor:
         packed = {}
         if positions is not None:
             require_packing(self.module)
@@ -85,13 +85,20 @@ def fused_ops(spec: ModelSpec, options: StepOptions, products: Products) -> Ops:
     if "norm" in options.kernels:
         from .kernels.norm import add_norm
 
-        ops = replace(ops, add_norm=partial(add_norm, products=products if "accumulate" in options.kernels else None))
+        direct = products if "accumulate" in options.kernels else None
+        ops = replace(ops, add_norm=partial(add_norm, products=direct, mixed=options.residual == "mixed"))
     if "rope" in options.kernels:
         from .kernels.rope import split_rotate
 
         if spec.qk_norm:
             raise Unsupported("the rope kernel does not take a QK norm")
-        ops = replace(ops, split_rotate=split_rotate)
+        ops = replace(ops, attention=partial(attention, split=split_rotate))
+    if "attention" in options.kernels:
+        from .kernels import attention as kernel
+
+        if not takes_attention(spec):
+            raise Unsupported("the attention kernel needs a head size of 16, 32, 64 or 128, and no QK norm")
+        ops = replace(ops, attention=kernel.attention, pack=kernel.document_bounds)
     if "swiglu" in options.kernels:
         from .kernels.swiglu import swiglu
 
@@ -99,6 +106,10 @@ def fused_ops(spec: ModelSpec, options: StepOptions, products: Products) -> Ops:
             raise Unsupported("the epilogue kernel needs an MLP without biases whose sizes are multiples of 8")
         ops = replace(ops, swiglu=partial(swiglu, products=products, epilogue="epilogue" in options.kernels))
     return ops
+
+
+def takes_attention(spec: ModelSpec) -> bool:
+    return not spec.qk_norm and spec.head_dim in (16, 32, 64, 128)
 
 
 def takes_epilogue(spec: ModelSpec) -> bool:
@@ -134,15 +145,15 @@ class CompactNetwork(Network):
         if device.type == "cuda":  # bf16 logits take at most a 32nd of the memory that this process may use
             allowed = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
             self._chunk_elements = min(CHUNK_ELEMENTS["cuda"], int(allowed) // 64)
-        self._chosen = False
+        self._chosen = "attention" in options.kernels
 
-    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, documents: int, scale: Tensor) -> Tensor:
+    def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor) -> Tensor:
         model = self.module
         if not self._chosen and positions is None:
             self.attention = fastest_attention(model.spec, (len(ids), ids.shape[1]), model.dtype, ids.device)
             self._chosen = True
         with sdpa_kernel(BACKENDS[self.attention]) if self.attention and positions is None else nullcontext():
-            hidden = model(ids, positions, documents)
+            hidden = model(ids, positions)
             if self._options.loss == "full":
                 loss = self._cross_entropy(model.logits(hidden), targets, scale)
                 loss.backward()

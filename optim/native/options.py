@@ -7,8 +7,8 @@ Precision = Literal["fp32", "tf32", "bf16", "fp8"]
 ModelKind = Literal["transformers", "compact"]
 OptimizerKind = Literal["plain", "fused", "flat"]
 LossKind = Literal["full", "chunked", "fused"]
-Residual = Literal["fp32", "bf16"]
-Kernel = Literal["norm", "rope", "swiglu", "epilogue", "accumulate", "overlap"]
+Residual = Literal["fp32", "mixed", "bf16"]
+Kernel = Literal["norm", "rope", "attention", "swiglu", "epilogue", "accumulate", "overlap"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class StepOptions:
             (self.compile and self.model != "compact", "compile needs model=compact; hf-compile compiles Transformers"),
             (self.compile and kernels, "kernels replace compiled blocks: choose kernels or compile"),
             (self.graph and self.optimizer == "plain", "graph needs optimizer=fused or flat"),
-            (self.residual == "bf16" and not self.low_precision, "residual=bf16 needs precision=bf16 or fp8"),
+            (self.residual != "fp32" and not self.low_precision, "residual needs precision=bf16 or fp8"),
+            (self.residual == "mixed" and "norm" not in kernels, "residual=mixed needs the norm kernel"),
             ("epilogue" in kernels and "swiglu" not in kernels, "the epilogue kernel needs the swiglu kernel"),
             ("epilogue" in kernels and self.precision == "fp8", "the epilogue kernel does not run in fp8"),
             (kernels & {"swiglu", "overlap"} and "accumulate" not in kernels, "swiglu and overlap need accumulate"),

@@ -35,7 +35,6 @@ class TrainStep(Trainer):
         else:
             self.optimizer = TorchAdamW(network.module, settings, fused=options.optimizer == "fused")
         self._inputs = torch.empty(0, 0, 0, dtype=torch.int64, device=device)  # ids, targets, perhaps positions
-        self._documents = 0
         self._scale = torch.zeros((), device=device)
         self._graphed: Graphed | None = None
 
@@ -147,21 +146,15 @@ class TrainStep(Trainer):
             length += -length % 16
         batch = batch.padded_to(sequences, length)
         inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
-        documents = self._documents
-        if batch.positions is not None:
-            most = max(int((part == 0).sum()) for part in batch.positions.split(self.options.micro_batch or sequences))
-            if most > documents:  # with room to spare, as a change means a new graph
-                documents = 2 * most
-        if (inputs.shape, documents) != (self._inputs.shape, self._documents):
-            self._graphed = None
-            self._inputs, self._documents = torch.empty_like(inputs, device=self.device), documents
+        if inputs.shape != self._inputs.shape:
+            self._graphed, self._inputs = None, torch.empty_like(inputs, device=self.device)
         self._inputs.copy_(inputs.pin_memory() if self._inputs.is_cuda else inputs, non_blocking=True)
         self._scale.fill_(1 / max(batch.target_count, 1))
 
     def _backward(self) -> Tensor:
         self.optimizer.zero_grad()
         losses = [
-            self.network.backward(part[0], part[1], part[2] if len(part) > 2 else None, self._documents, self._scale)
+            self.network.backward(part[0], part[1], part[2] if len(part) > 2 else None, self._scale)
             for part in self._inputs.split(self.options.micro_batch or self._inputs.shape[1], dim=1)
         ]
         return sum(losses[1:], losses[0])

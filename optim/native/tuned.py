@@ -4,12 +4,16 @@ import torch
 
 from ..spec import ModelSpec
 from . import support
-from .networks import takes_epilogue
+from .networks import takes_attention, takes_epilogue
 from .options import Kernel, Precision, StepOptions
 
 
 def tuned_options(
-    spec: ModelSpec | None, device: torch.device, shape: tuple[int, int], precision: Precision | None = None
+    spec: ModelSpec | None,
+    device: torch.device,
+    shape: tuple[int, int],
+    precision: Precision | None = None,
+    packed: bool = False,
 ) -> StepOptions:
     """`spec` is None for a model that the compact one does not cover. `shape` is that of a micro-batch."""
     cuda = device.type == "cuda"
@@ -22,11 +26,17 @@ def tuned_options(
     if not cuda or not support.holds(support.require_triton, device):
         return StepOptions(precision, "compact", "fused", "chunked", kernels=("accumulate",), graph=cuda)
 
+    from .kernels.attention import attention_wins
     from .kernels.epilogue import epilogue_wins
 
     kernels: list[Kernel] = ["accumulate", "overlap", "norm", "swiglu"]
-    if not spec.qk_norm:
+    low = precision in ("bf16", "fp8")
+    if low and takes_attention(spec) and (packed or attention_wins(shape, spec, device)):
+        kernels.append("attention")
+    elif not spec.qk_norm:
         kernels.append("rope")
     if precision == "bf16" and takes_epilogue(spec) and epilogue_wins(shape[0] * shape[1], spec, device):
         kernels.append("epilogue")
-    return StepOptions(precision, "compact", "flat", "fused", kernels=tuple(kernels), graph=True)
+    return StepOptions(
+        precision, "compact", "flat", "fused", "mixed" if low else "fp32", kernels=tuple(kernels), graph=True
+    )

@@ -9,8 +9,8 @@ from support import relative_error
 
 pytest.importorskip("triton")
 
-from gpu_receipts.optim import AdamWSettings, ModelSpec, layers
-from gpu_receipts.optim.native.kernels import activation, cross_entropy, epilogue, norm, rope
+from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, layers
+from gpu_receipts.optim.native.kernels import activation, attention, cross_entropy, epilogue, norm, rope
 from gpu_receipts.optim.native.kernels.quantize import quantize
 from gpu_receipts.optim.native.kernels.swiglu import swiglu
 from gpu_receipts.optim.native.loss import chunked_output, to_gradient
@@ -75,6 +75,38 @@ def test_rope(heads, kv_heads, head_dim, tables, dtype):
         return [x.transpose(1, 2) for x in split_rotate(qkv.clone(), angles.cos(), angles.sin(), spec)]
 
     assert_same(partial(run, rope.split_rotate), partial(run, layers.split_rotate), [qkv], dtype)
+
+
+@dtypes
+@pytest.mark.parametrize(("packed", "tile"), [(False, (32, 16)), (True, (16, 16)), (False, (16, 32)), (True, (16, 32))])
+def test_attention(packed, tile, dtype, monkeypatch):
+    for name in ("FORWARD_TILES", "QUERY_TILES", "KEY_TILES"):
+        size = 4 if dtype == torch.bfloat16 else 1  # large enough for a GPU's widest matrix instructions
+        monkeypatch.setattr(attention, name, (attention.Tile(tile[0] * size, tile[1] * size, 4, 2),))
+    spec, length = ModelSpec(9, 8, 8, 1, 4, 2, 16 * size), 53 * size
+    qkv, angles = random(2, length, sum(spec.qkv_widths), dtype=dtype), random(length, spec.head_dim // 2).detach()
+    documents = (torch.rand(2, length) < 0.06 / size).cumsum(1)
+    positions = Batch.of(documents, document_ids=documents).positions.to(DEVICE)
+
+    def run(function, pack):
+        return [function(qkv.clone(), angles.cos(), angles.sin(), pack(positions) if packed else None, spec)]
+
+    fast = partial(run, attention.attention, attention.document_bounds)
+    assert_same(fast, partial(run, layers.attention, layers.Ops.pack), [qkv], dtype)
+
+
+@pytest.mark.gpu
+def test_a_mixed_stream_keeps_its_fp32_digits():
+    stream, branch, weight = random(2, 9, 72), random(2, 9, 72, dtype=torch.bfloat16), random(72)
+
+    def run(add_norm):
+        x = stream + 1000
+        for step in (None, branch, torch.full_like(branch, -1000)):
+            x, normed = add_norm(x, step, weight, 1e-5, torch.bfloat16)
+        return [normed]
+
+    mixed = partial(norm.add_norm, mixed=True)
+    assert_same(partial(run, mixed), partial(run, layers.add_norm), [stream, branch, weight], torch.bfloat16)
 
 
 @dtypes

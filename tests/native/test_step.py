@@ -68,8 +68,11 @@ def test_tuned_in_low_precision(precision, packed, limit):
         pytest.skip("needs fp8")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256, "initializer_range": 0.03}
     model = model_of(**sizes).to(DEVICE)
-    options = tuned_options(ModelSpec.from_config(model.config.to_dict()), model.device, (2, 16), precision)
-    step, reference = step_of(replace(options, micro_batch=2), **sizes), Reference(model, AdamWSettings())
+    options = tuned_options(ModelSpec.from_config(model.config.to_dict()), model.device, (2, 16), precision, packed)
+    step, reference = (
+        step_of(replace(options, micro_batch=2, checkpoint=packed), **sizes),
+        Reference(model, AdamWSettings()),
+    )
     first = next(batches(packed))
     assert worst_error(step.gradients(first), reference.gradients(first)) < limit
     assert relative_error(train(step, batches(packed)), train(reference, batches(packed))) < limit / 10

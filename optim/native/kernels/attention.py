@@ -5,166 +5,35 @@ atomics, no fp32 buffer, and no passes afterwards to sum over heads, cast, turn 
 """
 
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ... import layers
 from ...spec import ModelSpec
+from ..choose import backend_seconds, device_seconds
+from .attention_programs import attention_forward, attention_keys, attention_queries
+from .rope import rotate_in_place, split_rotate
+from .tiles import fastest_tile
 
 
 class Tile(NamedTuple):
     own: int
     """The tokens whose output a program writes."""
     step: int
-    """The tokens of the other side that it takes at a time. Divides `own`."""
+    """The tokens of the other side that it takes at a time."""
     warps: int
     stages: int
 
 
-FORWARD_TILES = (Tile(64, 64, 4, 2),)
-QUERY_TILES = (Tile(64, 64, 4, 2),)
-KEY_TILES = (Tile(64, 64, 4, 2),)
-
-
-@triton.jit
-def _scores(q: tl.tensor, k: tl.tensor) -> tl.tensor:
-    return tl.dot(q, k.T, input_precision="ieee")
-
-
-@triton.jit
-def _store_turned_back(
-    at: tl.tensor, x: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor
-) -> None:
-    half: tl.constexpr = x.shape[1] // 2
-    first, second = x.reshape(x.shape[0], 2, half).permute(0, 2, 1).split()
-    pair = tl.arange(0, half)[None, :]
-    c, s = tl.load(cos + angle * half + pair, inside), tl.load(sin + angle * half + pair, inside)
-    tl.store(at + pair, first * c + second * s, inside)
-    tl.store(at + half + pair, second * c - first * s, inside)
-
-
-@triton.jit
-def _attention_forward(
-    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, log_totals: tl.tensor, starts: tl.tensor, length: int,
-    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    head, base = tl.program_id(0), tl.program_id(2) * length
-    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN  # the longest rows go first
-    query, keys = first + tl.arange(0, OWN), (HEADS + head // (HEADS // KV_HEADS)) * DIM
-    q = owned.load([base + first, head * DIM])
-    peak, total = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
-    mixed = tl.zeros((OWN, DIM), tl.float32)
-    low, masked_from = 0, first
-    if starts is not None:
-        start = tl.load(starts + base + query, query < length, 0)
-        low = tl.load(starts + base + first) // STEP * STEP
-        masked_from = low
-    for masked in tl.static_range(2):
-        for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
-            scores = _scores(q, stepped.load([base + at, keys]))
-            if masked:
-                key = at + tl.arange(0, STEP)[None, :]
-                seen = key <= query[:, None]
-                if starts is not None:
-                    seen &= key >= start[:, None]
-                scores = tl.where(seen, scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            shares, shrink = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-            total, peak = total * shrink + tl.sum(shares, 1), higher
-            v = stepped.load([base + at, keys + KV_HEADS * DIM])
-            mixed = tl.dot(shares.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
-    row = (base + query).to(tl.int64)
-    at_out = out + (row[:, None] * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
-    tl.store(at_out, mixed * (1 / total)[:, None], query[:, None] < length)
-    tl.store(log_totals + base.to(tl.int64) * HEADS + head * length + query, peak + tl.log2(total), query < length)
-
-
-@triton.jit
-def _attention_queries(
-    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, d_out: tl.tensor, log_totals: tl.tensor, means: tl.tensor,
-    d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, starts: tl.tensor, length: int, period: int,
-    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    """The queries' gradient. Also leaves each row's mean of its shares' gradients, for the keys' kernel."""
-    head, base = tl.program_id(0), tl.program_id(2) * length
-    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN
-    query, keys = first + tl.arange(0, OWN), (HEADS + head // (HEADS // KV_HEADS)) * DIM
-    q, do = owned.load([base + first, head * DIM]), d_out.load([base + first, head * DIM])
-    mean = tl.sum(out.load([base + first, head * DIM]).to(tl.float32) * do.to(tl.float32), 1)
-    statistic = base.to(tl.int64) * HEADS + head * length + query
-    tl.store(means + statistic, mean, query < length)
-    log_total = tl.load(log_totals + statistic, query < length, float("inf"))
-    dq = tl.zeros((OWN, DIM), tl.float32)
-    low, masked_from = 0, first
-    if starts is not None:
-        start = tl.load(starts + base + query, query < length, 0)
-        low = tl.load(starts + base + first) // STEP * STEP
-        masked_from = low
-    for masked in tl.static_range(2):
-        for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
-            k = stepped.load([base + at, keys])
-            scores, d_shares = _scores(q, k), _scores(do, stepped.load([base + at, keys + KV_HEADS * DIM]))
-            shares = tl.exp2(scores * SCALE - log_total[:, None])
-            if masked:
-                key = at + tl.arange(0, STEP)[None, :]
-                seen = key <= query[:, None]
-                if starts is not None:
-                    seen &= key >= start[:, None]
-                shares = tl.where(seen, shares, 0.0)
-            dq = tl.dot((shares * (d_shares - mean[:, None])).to(k.dtype), k, dq, input_precision="ieee")
-    row = (base + query)[:, None]
-    target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * DIM
-    _store_turned_back(target, dq * DIM**-0.5, cos, sin, row % period, query[:, None] < length)
-
-
-@triton.jit
-def _attention_keys(
-    owned: tl.tensor, stepped: tl.tensor, d_out: tl.tensor, log_totals: tl.tensor, means: tl.tensor,
-    d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, ends: tl.tensor, length: int, period: int,
-    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr, RAGGED: tl.constexpr,
-) -> None:  # fmt: skip
-    """The gradients of keys and values, summed over the query heads that share them. Scores are transposed here."""
-    kv_head, base, first = tl.program_id(0), tl.program_id(1) * length, tl.program_id(2) * OWN
-    key = first + tl.arange(0, OWN)
-    group: tl.constexpr = HEADS // KV_HEADS
-    k = owned.load([base + first, (HEADS + kv_head) * DIM])
-    v = owned.load([base + first, (HEADS + KV_HEADS + kv_head) * DIM])
-    dk, dv = tl.zeros((OWN, DIM), tl.float32), tl.zeros((OWN, DIM), tl.float32)
-    masked_to, high = tl.minimum(first + OWN, length), length
-    if ends is not None:
-        end = tl.load(ends + base + key, key < length, 0)
-        high = tl.max(end)
-        masked_to = high
-    for masked in tl.static_range(2):
-        low = first if masked else masked_to
-        for turn in range(tl.cdiv((masked_to if masked else high) - low, STEP) * group):
-            at, head = low + turn // group * STEP, kv_head * group + turn % group
-            query = at + tl.arange(0, STEP)
-            statistic = base.to(tl.int64) * HEADS + head * length + query
-            q, do = stepped.load([base + at, head * DIM]), d_out.load([base + at, head * DIM])
-            scores, d_shares = _scores(k, q), _scores(v, do)
-            shares = tl.exp2(scores * SCALE - tl.load(log_totals + statistic, query < length, 0.0)[None, :])
-            if masked:
-                seen = (key[:, None] <= query[None, :]) & (query[None, :] < length)
-                if ends is not None:
-                    seen &= query[None, :] < end[:, None]
-                shares = tl.where(seen, shares, 0.0)
-            elif RAGGED:
-                shares = tl.where(query[None, :] < length, shares, 0.0)
-            dv = tl.dot(shares.to(do.dtype), do, dv, input_precision="ieee")
-            d_scores = shares * (d_shares - tl.load(means + statistic, query < length, 0.0)[None, :])
-            dk = tl.dot(d_scores.to(q.dtype), q, dk, input_precision="ieee")
-    row, inside = (base + key)[:, None], key[:, None] < length
-    target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
-    _store_turned_back(target, dk * DIM**-0.5, cos, sin, row % period, inside)
-    tl.store(target + KV_HEADS * DIM + tl.arange(0, DIM)[None, :], dv, inside)
+# The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block.
+FORWARD_TILES = Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(128, 64, 4, 3)
+QUERY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 2)
+KEY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 3)
 
 
 def _tiled(x: Tensor, tokens: int, spec: ModelSpec) -> TensorDescriptor:
@@ -182,7 +51,7 @@ def forward(qkv: Tensor, starts: Tensor | None, spec: ModelSpec, tile: Tile) -> 
     batch, length, _ = qkv.shape
     out = qkv.new_empty(batch, length, spec.qkv_widths[0])
     log_totals = torch.empty(batch, spec.heads, length, device=qkv.device)
-    _attention_forward[spec.heads, triton.cdiv(length, tile.own), batch](
+    attention_forward[spec.heads, triton.cdiv(length, tile.own), batch](
         _tiled(qkv, tile.own, spec), _tiled(qkv, tile.step, spec), out, log_totals, starts, length,
         **_constants(spec, tile),
     )  # fmt: skip
@@ -201,7 +70,7 @@ class Saved(NamedTuple):
 
 def query_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, spec: ModelSpec, tile: Tile) -> None:
     batch, length, _ = d_qkv.shape
-    _attention_queries[spec.heads, triton.cdiv(length, tile.own), batch](
+    attention_queries[spec.heads, triton.cdiv(length, tile.own), batch](
         _tiled(saved.qkv, tile.own, spec), _tiled(saved.qkv, tile.step, spec),
         _tiled(saved.out, tile.own, spec), _tiled(d_out, tile.own, spec), saved.log_totals, means,
         d_qkv, saved.cos, saved.sin, saved.starts, length, saved.cos.shape[:-1].numel(), **_constants(spec, tile),
@@ -210,9 +79,53 @@ def query_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, s
 
 def key_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, spec: ModelSpec, tile: Tile) -> None:
     batch, length, _ = d_qkv.shape
-    _attention_keys[spec.kv_heads, batch, triton.cdiv(length, tile.own)](
+    attention_keys[spec.kv_heads, batch, triton.cdiv(length, tile.own)](
         _tiled(saved.qkv, tile.own, spec), _tiled(saved.qkv, tile.step, spec),
         _tiled(d_out, tile.step, spec), saved.log_totals, means,
         d_qkv, saved.cos, saved.sin, saved.ends, length, saved.cos.shape[:-1].numel(),
-        **_constants(spec, tile), RAGGED=length % tile.step != 0,
+        **_constants(spec, tile), RAGGED=length % tile.step != 0 or tile.step > tile.own,
     )  # fmt: skip
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, bounds: Tensor | None, spec: ModelSpec) -> Tensor:
+        qkv = rotate_in_place(qkv, cos, sin, spec)
+        starts, ends = (None, None) if bounds is None else bounds
+        ctx.spec, ctx.problem = spec, (spec.qkv_widths, qkv.shape[1].bit_length(), bounds is None)
+        run = partial(forward, qkv, starts, spec)
+        out, log_totals = run(fastest_tile(run, FORWARD_TILES, qkv, (forward, ctx.problem)))
+        ctx.save_for_backward(qkv, out, log_totals, cos, sin, starts, ends)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved = Saved(*ctx.saved_tensors)
+        means, d_qkv = torch.empty_like(saved.log_totals), torch.empty_like(saved.qkv)
+        for launch, tiles in ((query_gradients, QUERY_TILES), (key_gradients, KEY_TILES)):
+            run = partial(launch, saved, d_out.contiguous(), means, d_qkv, ctx.spec)
+            run(fastest_tile(run, tiles, d_qkv, (launch, ctx.problem)))
+        return d_qkv, None, None, None, None
+
+
+def attention(qkv: Tensor, cos: Tensor, sin: Tensor, bounds: Tensor | None, spec: ModelSpec) -> Tensor:
+    """Overwrites `qkv`. With `bounds`, from `document_bounds`, tiles that lie between documents are never visited."""
+    return _Attention.apply(qkv, cos, sin, bounds, spec)
+
+
+def document_bounds(positions: Tensor) -> Tensor:
+    """[2, batch, length]: where each token's document starts, and where it ends."""
+    index = torch.arange(positions.shape[1], device=positions.device).repeat(len(positions), 1)
+    starts = index - positions
+    return torch.stack([starts, torch.searchsorted(starts, index, right=True)]).int()
+
+
+def attention_wins(shape: tuple[int, int], spec: ModelSpec, device: torch.device) -> bool:
+    """Whether these kernels beat torch's attention between the RoPE kernels, in bf16 at this shape."""
+    qkv = torch.randn(*shape, sum(spec.qkv_widths), dtype=torch.bfloat16, device=device, requires_grad=True)
+    angles = torch.randn(shape[1], spec.head_dim // 2, device=device)
+    inputs, d_out = (qkv, angles.cos(), angles.sin(), None, spec), torch.randn_like(qkv[..., : spec.qkv_widths[0]])
+    with torch.cuda.device(device):
+        ours = device_seconds(lambda: torch.autograd.grad(attention(*inputs), qkv, d_out))
+        theirs = backend_seconds(lambda: torch.autograd.grad(layers.attention(*inputs, split_rotate), qkv, d_out))
+    return all(ours < seconds for seconds in theirs.values())

@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 # The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block.
 FORWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 4)
-BACKWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)
+BACKWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3)
 # Programs that run together share this many tiles of rows, so that both operands stay in the L2 cache.
 GROUP = 8
 
@@ -45,16 +45,17 @@ def _corner(rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.cons
 
 @triton.jit
 def _gate_up_forward(
-    x: tl.tensor, w_gate: tl.tensor, w_up: tl.tensor, gates: tl.tensor, ups: tl.tensor, active: tl.tensor,
+    x: tl.tensor, weights: tl.tensor, gates: tl.tensor, ups: tl.tensor, active: tl.tensor,
     rows: int, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = _corner(rows, WIDTH, ROWS, COLUMNS, GROUP)
-    gate, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    # One product for a tile of gates and its ups: two of half the width would each read `x` from shared memory.
+    both = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
     for inner in range(0, HIDDEN, INNER):
-        a = x.load([row, inner])
-        gate = tl.dot(a, w_gate.load([column, inner]).T, gate, input_precision="ieee")
-        up = tl.dot(a, w_up.load([column, inner]).T, up, input_precision="ieee")
+        w = weights.load([0, column, inner]).reshape(2 * COLUMNS, INNER)
+        both = tl.dot(x.load([row, inner]), w.T, both, input_precision="ieee")
+    gate, up = both.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
     gates.store([row, column], gate.to(gates.dtype))
     ups.store([row, column], up.to(ups.dtype))
     active.store([row, column], activate(gate, up).to(active.dtype))
@@ -83,7 +84,7 @@ def forward(x: Tensor, weight: Tensor, tile: Tile | None = None) -> tuple[Tensor
     """x @ weight.T, which is the merged gates and ups, and their activation."""
     tile = tile or fastest_tile(partial(forward, x, weight), FORWARD_TILES, x, ("gate_up", weight.shape))
     gate_up, active = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight) // 2)
-    inputs = _tiled([x], tile.rows, tile.inner) + _tiled(weight.chunk(2), tile.columns, tile.inner)
+    inputs = _tiled([x], tile.rows, tile.inner) + _tiled([weight.unflatten(0, (2, -1))], 2, tile.columns, tile.inner)
     _launch(
         _gate_up_forward,
         inputs + _tiled([*gate_up.chunk(2, 1), active], tile.rows, tile.columns),
@@ -117,8 +118,8 @@ def epilogue_wins(rows: int, spec: ModelSpec, device: torch.device) -> bool:
         return device_seconds(lambda: backward(x, w_down, forward(x, w_gate_up)[0])) < device_seconds(separate)
 
 
-def _tiled(tensors: list[Tensor] | tuple[Tensor, ...], rows: int, columns: int) -> list[TensorDescriptor]:
-    return [TensorDescriptor.from_tensor(tensor, [rows, columns]) for tensor in tensors]
+def _tiled(tensors: list[Tensor], *block: int) -> list[TensorDescriptor]:
+    return [TensorDescriptor.from_tensor(tensor, list(block)) for tensor in tensors]
 
 
 def _launch(kernel: triton.JITFunction, tensors: list[Any], x: Tensor, width: int, tile: Tile) -> None:

@@ -77,6 +77,17 @@ def _tiling(width: int) -> dict[str, int]:
     return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(max(rows * block // 512, 1), 16)}
 
 
+def _upper_halves(x: Tensor) -> Tensor:
+    """An fp32 tensor seen as bf16, in the same memory. Autograd gives this view a bf16 gradient."""
+    return x.view(torch.bfloat16)[..., 1::2]
+
+
+def _whole(upper: Tensor) -> Tensor:
+    """The fp32 tensor behind `_upper_halves`."""
+    shape, strides = (*upper.shape[:-1], 2 * upper.shape[-1]), (*upper.stride()[:-1], 1)
+    return upper.as_strided(shape, strides, upper.storage_offset() - 1).view(torch.float32)
+
+
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -87,8 +98,15 @@ class _AddNorm(torch.autograd.Function):
         eps: float,
         dtype: torch.dtype,
         products: Products | None,
+        mixed: bool,
     ) -> tuple[Tensor, Tensor]:
-        stream, branch = stream.contiguous(), None if branch is None else branch.contiguous()
+        ctx.dtypes = stream.dtype, None if branch is None else branch.dtype
+        stream = (
+            _whole(stream)
+            if mixed and (stream.dtype, stream.stride(-1)) == (torch.bfloat16, 2)
+            else stream.contiguous()
+        )
+        branch = None if branch is None else branch.contiguous()
         rows, tiling = stream.numel() // len(weight), _tiling(len(weight))
         summed = stream.view_as(stream) if branch is None else torch.empty_like(stream)
         normed, scales = torch.empty_like(stream, dtype=dtype), weight.new_empty(rows)
@@ -97,9 +115,8 @@ class _AddNorm(torch.autograd.Function):
         )
         ctx.save_for_backward(normed, scales)
         ctx.weight, ctx.products = weight, products
-        ctx.dtypes = stream.dtype, None if branch is None else branch.dtype
         ctx.set_materialize_grads(False)
-        return summed, normed
+        return _upper_halves(summed) if mixed else summed, normed
 
     @staticmethod
     def backward(ctx: Any, d_summed: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
@@ -114,7 +131,7 @@ class _AddNorm(torch.autograd.Function):
         _norm_backward[programs,](*incoming, normed, weight, scales, d_stream, cast, partials, rows, tiles, **tiling)
         d_branch = None if branch_dtype is None else d_stream if cast is None else cast
         d_weight = partials.sum(0) if ctx.products is None else ctx.products.add_rows(weight, partials)
-        return d_stream, d_branch, d_weight, None, None, None
+        return d_stream, d_branch, d_weight, None, None, None, None
 
 
 def add_norm(
@@ -124,6 +141,11 @@ def add_norm(
     eps: float,
     dtype: torch.dtype,
     products: Products | None = None,
+    mixed: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """With `products`, the weight's gradient goes their way, and not through autograd."""
-    return _AddNorm.apply(stream, branch, weight, eps, dtype, products)
+    """With `products`, the weight's gradient goes their way, and not through autograd.
+
+    With `mixed`, the stream is summed in fp32 and its gradient in bf16. The stream that is returned then looks like
+    bf16, and only this function, called with `mixed` again, reads all its digits.
+    """
+    return _AddNorm.apply(stream, branch, weight, eps, dtype, products, mixed)

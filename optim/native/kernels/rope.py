@@ -63,17 +63,21 @@ def _rope_backward(
         tl.store(target + HALF, tl.load(value + HALF, inside), inside)
 
 
+def rotate_in_place(qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> Tensor:
+    qkv = qkv.contiguous()
+    tokens, half, turned = qkv.shape[0] * qkv.shape[1], spec.head_dim // 2, spec.heads + spec.kv_heads
+    _rope_forward[triton.cdiv(tokens, TOKENS) * turned,](
+        qkv, cos, sin, tokens, cos.numel() // half, turned, qkv.shape[2], half, TOKENS, triton.next_power_of_2(half)
+    )
+    return qkv
+
+
 class _SplitRotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tuple[Tensor, ...]:
-        qkv = qkv.contiguous()
-        tokens, half, turned = qkv.shape[0] * qkv.shape[1], spec.head_dim // 2, spec.heads + spec.kv_heads
-        _rope_forward[triton.cdiv(tokens, TOKENS) * turned,](
-            qkv, cos, sin, tokens, cos.numel() // half, turned, qkv.shape[2], half, TOKENS, triton.next_power_of_2(half)
-        )
         ctx.save_for_backward(cos, sin)
         ctx.spec = spec
-        return split_heads(qkv, spec)
+        return split_heads(rotate_in_place(qkv, cos, sin, spec), spec)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:

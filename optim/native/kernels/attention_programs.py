@@ -1,0 +1,141 @@
+"""The three Triton programs of `attention`: forward, the queries' gradient, and the keys' and values'."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _scores(q: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return tl.dot(q, k.T, input_precision="ieee")
+
+
+@triton.jit
+def _store_turned_back(
+    at: tl.tensor, x: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor
+) -> None:
+    half: tl.constexpr = x.shape[1] // 2
+    first, second = x.reshape(x.shape[0], 2, half).permute(0, 2, 1).split()
+    pair = tl.arange(0, half)[None, :]
+    c, s = tl.load(cos + angle * half + pair, inside), tl.load(sin + angle * half + pair, inside)
+    tl.store(at + pair, first * c + second * s, inside)
+    tl.store(at + half + pair, second * c - first * s, inside)
+
+
+@triton.jit
+def attention_forward(
+    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, log_totals: tl.tensor, starts: tl.tensor, length: int,
+    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    head, base = tl.program_id(0), tl.program_id(2) * length
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN  # the longest rows go first
+    query, keys = first + tl.arange(0, OWN), (HEADS + head // (HEADS // KV_HEADS)) * DIM
+    q = owned.load([base + first, head * DIM])
+    peak, total = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
+    mixed = tl.zeros((OWN, DIM), tl.float32)
+    low, masked_from = 0, first // STEP * STEP
+    if starts is not None:
+        start = tl.load(starts + base + query, query < length, 0)
+        low = tl.load(starts + base + first) // STEP * STEP
+        masked_from = low
+    for masked in tl.static_range(2):
+        for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
+            scores = _scores(q, stepped.load([base + at, keys]))
+            if masked:
+                key = at + tl.arange(0, STEP)[None, :]
+                seen = key <= query[:, None]
+                if starts is not None:
+                    seen &= key >= start[:, None]
+                scores = tl.where(seen, scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            shares, shrink = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
+            total, peak = total * shrink + tl.sum(shares, 1), higher
+            v = stepped.load([base + at, keys + KV_HEADS * DIM])
+            mixed = tl.dot(shares.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
+    row = (base + query).to(tl.int64)
+    at_out = out + (row[:, None] * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
+    tl.store(at_out, mixed * (1 / total)[:, None], query[:, None] < length)
+    tl.store(log_totals + base.to(tl.int64) * HEADS + head * length + query, peak + tl.log2(total), query < length)
+
+
+@triton.jit
+def attention_queries(
+    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, d_out: tl.tensor, log_totals: tl.tensor, means: tl.tensor,
+    d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, starts: tl.tensor, length: int, period: int,
+    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The queries' gradient. Also leaves each row's mean of its shares' gradients, for the keys' kernel."""
+    head, base = tl.program_id(0), tl.program_id(2) * length
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN
+    query, keys = first + tl.arange(0, OWN), (HEADS + head // (HEADS // KV_HEADS)) * DIM
+    q, do = owned.load([base + first, head * DIM]), d_out.load([base + first, head * DIM])
+    mean = tl.sum(out.load([base + first, head * DIM]).to(tl.float32) * do.to(tl.float32), 1)
+    statistic = base.to(tl.int64) * HEADS + head * length + query
+    tl.store(means + statistic, mean, query < length)
+    log_total = tl.load(log_totals + statistic, query < length, float("inf"))
+    dq = tl.zeros((OWN, DIM), tl.float32)
+    low, masked_from = 0, first // STEP * STEP
+    if starts is not None:
+        start = tl.load(starts + base + query, query < length, 0)
+        low = tl.load(starts + base + first) // STEP * STEP
+        masked_from = low
+    for masked in tl.static_range(2):
+        for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
+            k = stepped.load([base + at, keys])
+            scores, d_shares = _scores(q, k), _scores(do, stepped.load([base + at, keys + KV_HEADS * DIM]))
+            shares = tl.exp2(scores * SCALE - log_total[:, None])
+            if masked:
+                key = at + tl.arange(0, STEP)[None, :]
+                seen = key <= query[:, None]
+                if starts is not None:
+                    seen &= key >= start[:, None]
+                shares = tl.where(seen, shares, 0.0)
+            dq = tl.dot((shares * (d_shares - mean[:, None])).to(k.dtype), k, dq, input_precision="ieee")
+    row = (base + query)[:, None]
+    target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * DIM
+    _store_turned_back(target, dq * DIM**-0.5, cos, sin, row % period, query[:, None] < length)
+
+
+@triton.jit
+def attention_keys(
+    owned: tl.tensor, stepped: tl.tensor, d_out: tl.tensor, log_totals: tl.tensor, means: tl.tensor,
+    d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, ends: tl.tensor, length: int, period: int,
+    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr, RAGGED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of keys and values, summed over the query heads that share them. Scores are transposed here."""
+    kv_head, base, first = tl.program_id(0), tl.program_id(1) * length, tl.program_id(2) * OWN
+    key = first + tl.arange(0, OWN)
+    group: tl.constexpr = HEADS // KV_HEADS
+    k = owned.load([base + first, (HEADS + kv_head) * DIM])
+    v = owned.load([base + first, (HEADS + KV_HEADS + kv_head) * DIM])
+    dk, dv = tl.zeros((OWN, DIM), tl.float32), tl.zeros((OWN, DIM), tl.float32)
+    masked_to, high = tl.minimum(first + (OWN if OWN > STEP else STEP), length), length
+    if ends is not None:
+        end = tl.load(ends + base + key, key < length, 0)
+        high = tl.max(end)
+        masked_to = high
+    for masked in tl.static_range(2):
+        low = first if masked else masked_to
+        for turn in range(tl.cdiv((masked_to if masked else high) - low, STEP) * group):
+            at, head = low + turn // group * STEP, kv_head * group + turn % group
+            query = at + tl.arange(0, STEP)
+            statistic = base.to(tl.int64) * HEADS + head * length + query
+            q, do = stepped.load([base + at, head * DIM]), d_out.load([base + at, head * DIM])
+            scores, d_shares = _scores(k, q), _scores(v, do)
+            shares = tl.exp2(scores * SCALE - tl.load(log_totals + statistic, query < length, 0.0)[None, :])
+            if masked:
+                seen = (key[:, None] <= query[None, :]) & (query[None, :] < length)
+                if ends is not None:
+                    seen &= query[None, :] < end[:, None]
+                shares = tl.where(seen, shares, 0.0)
+            elif RAGGED:
+                shares = tl.where(query[None, :] < length, shares, 0.0)
+            dv = tl.dot(shares.to(do.dtype), do, dv, input_precision="ieee")
+            d_scores = shares * (d_shares - tl.load(means + statistic, query < length, 0.0)[None, :])
+            dk = tl.dot(d_scores.to(q.dtype), q, dk, input_precision="ieee")
+    row, inside = (base + key)[:, None], key[:, None] < length
+    target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
+    _store_turned_back(target, dk * DIM**-0.5, cos, sin, row % period, inside)
+    tl.store(target + KV_HEADS * DIM + tl.arange(0, DIM)[None, :], dv, inside)
