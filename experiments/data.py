@@ -125,6 +125,8 @@ def _lines(file: TextIO) -> Iterator[Piece]:
         if begun or not piece.isspace():
             yield piece.removesuffix("\n") + "\n" * ended, ended
             begun = not ended
+    if begun:
+        yield "\n", True
 
 
 def _records(file: TextIO, field: str) -> Iterator[Piece]:

@@ -47,16 +47,21 @@ def describe(model: ModelConfig, seq_len: int) -> dict[str, Any]:
     longest = getattr(text, "max_position_embeddings", None)
     if longest and 0 < longest < seq_len and not getattr(text, "rope_parameters", None):
         raise InputError(f"workload.seq_len is {seq_len}, and {model.source} has only {longest} positions")
-    return _without_dropout(config.to_dict()) | {"vocab_size": text.vocab_size}
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model.source: {model.source} is quantized; name the model that it was made from")
+    return _for_training(config.to_dict()) | {"vocab_size": text.vocab_size}
 
 
-def _without_dropout(values: dict[str, Any]) -> dict[str, Any]:
+def _for_training(values: dict[str, Any]) -> dict[str, Any]:
+    """Without dropout, and without `*_implementation` keys, which can name code on the hub."""
+
     def cleaned(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return _without_dropout(value)
+            return _for_training(value)
         return 0.0 if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", key) else value
 
-    return {key: cleaned(str(key), value) for key, value in values.items()}
+    kept = (key for key in values if not re.search("_implementation|^auto_map$|^quantization_config$", str(key)))
+    return {key: cleaned(str(key), values[key]) for key in kept}
 
 
 def build(description: dict[str, Any], pretrained: str | None = None) -> Any:

@@ -2,13 +2,14 @@
 
 import gc
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.func import functional_call
 
 from ..optim.batch import IGNORE, Batch
 from ..optim.errors import Unsupported
@@ -16,13 +17,14 @@ from ..optim.trainer import AdamWSettings, Trainer
 from ..receipts.schema import Evidence, Model
 from . import models
 from .errors import InputError
+from .evidence import number
 from .job import Job
 from .measure import Training, gather_evidence
 from .messages import Result
 from .meters import Meter, torch_device
 from .timing import Timer
 
-TOKENS_AT_ONCE = 2048
+TOKENS_AT_ONCE = 4096
 
 
 class Reference(Trainer):
@@ -30,9 +32,14 @@ class Reference(Trainer):
 
     def __init__(self, model: Any, settings: AdamWSettings) -> None:
         self.model, self.settings = model, settings
+        self.rounded_losses: list[float] = []
         self._optimizer = self._new_optimizer()
 
     def step(self, batch: Batch, lr: float) -> Tensor:
+        with torch.no_grad():
+            rounded = {name: p.bfloat16().float() for name, p in self.model.named_parameters() if p.ndim > 1}
+            self.rounded_losses.append(sum(loss.item() for loss in self._losses(batch, rounded)))
+        del rounded
         loss = self._backward(batch)
         self._update(lr)
         return loss
@@ -64,14 +71,19 @@ class Reference(Trainer):
         ]
         return torch.optim.AdamW(groups, betas=self.settings.betas, eps=self.settings.eps, foreach=False)
 
+    def _losses(self, batch: Batch, weights: dict[str, Tensor]) -> Iterator[Tensor]:
+        """Shares of the batch's mean loss, a few rows at a time, with `weights` in place of the model's own."""
+        batch, device = batch.unpacked(), self.model.device
+        rows = max(TOKENS_AT_ONCE // batch.ids.shape[1], 1)
+        for ids, targets in zip(batch.ids.to(device).split(rows), batch.targets.to(device).split(rows), strict=True):
+            logits = functional_call(self.model, weights, kwargs={"input_ids": ids, "use_cache": False}).logits
+            summed = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+            yield summed / max(batch.target_count, 1)
+
     def _backward(self, batch: Batch) -> Tensor:
         self.model.zero_grad()
-        batch, total = batch.unpacked(), torch.zeros((), dtype=torch.float64)
-        rows = max(TOKENS_AT_ONCE // batch.ids.shape[1], 1)
-        for ids, targets in zip(batch.ids.split(rows), batch.targets.split(rows), strict=True):
-            logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits.flatten(0, 1)
-            summed = F.cross_entropy(logits, targets.flatten().to(logits.device), ignore_index=IGNORE, reduction="sum")
-            loss = summed / max(batch.target_count, 1)
+        total = torch.zeros((), dtype=torch.float64)
+        for loss in self._losses(batch, {}):
             loss.backward()
             total += loss.item()
         return total
@@ -114,7 +126,8 @@ def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:
     """None where the GPU is too small."""
     try:
         trainer = Reference(model.to(device), job.adamw)
-        return gather_evidence(Training(job, trainer), Timer(trainer.synchronize), Meter())[0]
+        evidence, _ = gather_evidence(Training(job, trainer), Timer(trainer.synchronize), Meter())
+        return evidence.model_copy(update={"rounded_losses": list(map(number, trainer.rounded_losses))})
     except torch.OutOfMemoryError:
         if device.type == "cpu":
             raise

@@ -58,11 +58,15 @@ class TrainingBench(Bench):
             limits.append("The data is a synthetic stream, not text.")
         return limits
 
-    def prepare(self, run: Run) -> None:
-        folder, receipt, stream = run.supervisor.scratch, run.receipt, self.stream
-        np.save(folder / "ids.npy", stream.ids)
-        np.save(folder / "ends.npy", stream.ends)
+    def write_inputs(self, folder: Path) -> None:
+        """What a `Job` reads, less the weights, which the reference adds."""
+        np.save(folder / "ids.npy", self.stream.ids)
+        np.save(folder / "ends.npy", self.stream.ends)
         (folder / "model.json").write_text(json.dumps(self.description), encoding="utf-8")
+
+    def prepare(self, run: Run) -> None:
+        receipt, stream = run.receipt, self.stream
+        self.write_inputs(run.supervisor.scratch)
         receipt.data = Data(source=stream.source, sha256=stream.sha256, tokens=len(stream.ids), whole=stream.whole)
         receipt.token_budget = round(self.config.token_budget) if self.config.token_budget else None
         receipt.limits += self.limits()

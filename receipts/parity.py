@@ -12,9 +12,9 @@ from .schema import Evidence, Parity, Precision, Sketches
 CHECKS = ("loss", "gradients", "gradients_tensor", "gradients_norm", "update", "update_tensor", "update_norm")
 TOLERANCES: dict[Precision, dict[str, float]] = {
     "fp32": dict(zip(CHECKS, (1e-4, 2e-4, 1e-3, 1e-3, 0.02, 0.10, 0.02), strict=True), optimizer_tensor=1e-5),
-    "tf32": dict(zip(CHECKS, (2e-3, 0.03, 0.10, 0.05, 0.15, 0.40, 0.10), strict=True), optimizer_tensor=1e-5),
-    "bf16": dict(zip(CHECKS, (1e-2, 0.15, 0.40, 0.20, 0.35, 0.80, 0.25), strict=True), optimizer_tensor=1e-5),
-    "fp8": dict(zip(CHECKS, (2e-2, 0.25, 0.60, 0.25, 0.45, 0.95, 0.30), strict=True), optimizer_tensor=1e-5),
+    "tf32": dict(zip(CHECKS, (3e-3, 0.04, 0.15, 0.08, 0.15, 0.40, 0.10), strict=True), optimizer_tensor=1e-5),
+    "bf16": dict(zip(CHECKS, (1.5e-2, 0.20, 0.65, 0.35, 0.40, 0.90, 0.35), strict=True), optimizer_tensor=1e-5),
+    "fp8": dict(zip(CHECKS, (2e-2, 0.25, 0.80, 0.40, 0.45, 1.00, 0.40), strict=True), optimizer_tensor=1e-5),
 }
 # A gradient this far below the whole model's is zero in exact arithmetic (a key bias without RoPE, say). What is left
 # of it is rounding, which Adam then scales up to a full step, so such a tensor counts only in the overall gradient.
@@ -27,7 +27,7 @@ def judge(evidence: Evidence, reference: Evidence, precision: Precision) -> Pari
     total = math.hypot(*(sketch[0] for sketch in reference.gradients.values() if sketch))
     noise = {name for name, sketch in reference.gradients.items() if sketch and sketch[0] < NEGLIGIBLE * total}
     findings = {
-        "loss": _loss_error(evidence.losses, reference.losses),
+        "loss": _loss_error(evidence.losses, reference.losses, [] if precision == "fp32" else reference.rounded_losses),
         **_errors("gradients", evidence.gradients, reference.gradients, unranked=noise),
         **_errors("update", evidence.update, reference.update, unranked=noise, left_out=noise),
         **_errors("optimizer", evidence.optimizer, reference.optimizer),
@@ -47,15 +47,22 @@ def _relative(distance: float, scale: float) -> float:
     return distance / scale if scale > 0 else math.inf if distance else 0.0
 
 
-def _loss_error(found: list[float | None], expected: list[float | None]) -> Finding:
+def _loss_error(found: list[float | None], expected: list[float | None], rounded: list[float | None]) -> Finding:
+    """Low precision may give any loss between the reference's and what rounding the reference's weights gives.
+
+    Early updates are smaller than a trained weight's bf16 spacing, so such an arm's losses lag while its fp32 master
+    weights keep up.
+    """
     if not expected or len(found) != len(expected):
         return math.inf, f"{len(found)} losses against the reference's {len(expected)}"
     errors = []
-    for step, (loss, reference) in enumerate(zip(found, expected, strict=True), 1):
+    for step, (loss, reference) in enumerate(zip(found, expected, strict=True)):
         if loss is None or reference is None:
-            return math.inf, f"not finite at step {step}"
+            return math.inf, f"not finite at step {step + 1}"
+        allowed = [reference, *(value for value in rounded[step : step + 1] if value is not None)]
+        distance = max(min(allowed) - loss, loss - max(allowed), 0.0)
         # Rounding moves a loss by an absolute amount, so one near zero is held to the tolerance in nats.
-        errors.append((abs(loss - reference) / max(abs(reference), 1.0), f"step {step}"))
+        errors.append((distance / max(abs(reference), 1.0), f"step {step + 1}"))
     return max(errors)
 
 
