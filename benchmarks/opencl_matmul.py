@@ -72,7 +72,7 @@ def main() -> None:
     problems = [Product(size, size, size), *sorted(dict.fromkeys(shapes), key=lambda problem: -problem.flops)]
     runtime, tuning = Runtime(device), default_tuning(device)
     findings = tune(runtime, tuning, problems, arguments.tune_seconds)
-    tuning = replace(tuning, tuned={name: finding.tile for name, finding in findings.items()})
+    tuning = replace(tuning, tuned={problem: found.tile for problem, found in findings.items()})
 
     print(f"{device}, {device.compute_units} compute units; GFLOP/s, median of {arguments.samples}\n")
     print("| product | ours | CLBlast | ratio |\n| --- | --- | --- | --- |")

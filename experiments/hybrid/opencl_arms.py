@@ -10,7 +10,7 @@ from ...optim.opencl.balance import Balance, Work, hybrid_trainer, measure_usage
 from ...optim.opencl.devices import RADEON_610M, Device, choose_device
 from ...optim.opencl.memory import Allocator
 from ...optim.opencl.shared import Share, SharedTrainer
-from ...optim.opencl.tiles import Tuning, default_tuning
+from ...optim.opencl.tiles import Problem, Tuning, default_tuning
 from ...optim.opencl.trainer import OpenCLTrainer
 from ...optim.opencl.tuner import Finding, tune_trainer
 from ...optim.trainer import Trainer
@@ -84,12 +84,13 @@ def build_opencl(job: Job) -> Subject:
     return Subject(both, "fp32", used, features, details=lambda: facts | _sharing(job, both, share, balance))
 
 
-def _device_facts(device: Device, tuning: Tuning, findings: dict[str, Finding]) -> dict[str, Any]:
+def _device_facts(device: Device, tuning: Tuning, findings: dict[Problem, Finding]) -> dict[str, Any]:
     facts = {"opencl_device": str(device), "compute_units": device.compute_units, "tiles": tuning.name}
     tuned = {
-        problem: {
+        str(problem): {
             "tile": list(astuple(found.tile)),
             "tried": found.tried,
+            "rejected": len(found.rejected),
             "gain": found.default_seconds / found.seconds,
         }
         for problem, found in findings.items()

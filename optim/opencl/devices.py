@@ -23,6 +23,7 @@ ADVICE = (
     "Install your GPU's OpenCL driver (AMD on Linux: ROCm's OpenCL runtime, or mesa-opencl-icd with "
     "RUSTICL_ENABLE=radeonsi), or run on the CPU: pip install 'pyopencl[pocl]'"
 )
+NEWER_POCL = "Install your system's PoCL (Debian, Ubuntu: apt install pocl-opencl-icd) or conda-forge's"
 SYSTEM_DRIVERS = Path("/etc/OpenCL/vendors")
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 
@@ -71,6 +72,14 @@ class Device:
             handle=handle,
         )
 
+    @property
+    def defect(self) -> str | None:
+        """Why the device cannot build kernels, though its driver offers it."""
+        # PoCL names its target last, and falls back to one that it cannot compile for on a CPU newer than its LLVM.
+        if "pocl" in self.handle.version.lower() and self.handle.version.endswith("-generic"):
+            return f"PoCL {self.driver} is too old to compile for this CPU. {NEWER_POCL}"
+        return None
+
     def within(self, **limits: int) -> "Device":
         """The same device held to lower `Limits`, to leave room for other work or to stand in for a smaller one."""
         for name, value in limits.items():
@@ -84,7 +93,7 @@ class Device:
 
 
 def list_devices() -> list[Device]:
-    """Every usable device once: GPUs first, then the one with more memory, then the newer driver."""
+    """Every device once: GPUs first, then the one with more memory, then the newer driver. See `Device.defect`."""
     try:
         with _announcing_nvidia():
             platforms = cl.get_platforms()
@@ -108,9 +117,12 @@ def choose_device(wanted: str = "auto") -> Device:
     if not devices:
         raise Unsupported(f"found no OpenCL device. {ADVICE}")
     text = wanted.lower()
-    for device in devices:
-        if text in ("auto", device.kind) or (text not in KINDS and text in str(device).lower()):
+    matching = [d for d in devices if text in ("auto", d.kind) or (text not in KINDS and text in str(d).lower())]
+    for device in matching:
+        if not device.defect:
             return device
+    if matching:
+        raise Unsupported(matching[0].defect)
     advice = f". {ADVICE}" if text in KINDS else ""
     raise Unsupported(f"expected an OpenCL device matching '{wanted}', found {'; '.join(map(str, devices))}{advice}")
 

@@ -119,8 +119,8 @@ class Tuning:
     """The most logits that the chunked loss holds at once."""
     matmuls: tuple[MatmulTile, ...]
     attentions: tuple[AttentionTile, ...]
-    tuned: Mapping[str, Tile] = field(default_factory=dict)
-    """The tuner's choices, by problem."""
+    tuned: Mapping[Problem, Tile] = field(default_factory=dict)
+    """The tuner's choices."""
 
     def allows(self, group_size: int, local_bytes: int) -> bool:
         return group_size <= self.limits.work_group and local_bytes <= self.limits.local_bytes
@@ -132,7 +132,7 @@ class Tuning:
 
     def matmul(self, problem: Product) -> MatmulTile:
         """The tile for this product, with its `parts` settled."""
-        tile = self.tuned.get(str(problem)) or self._default_matmul(problem)
+        tile = self._tuned(problem) or self._default_matmul(problem)
         assert isinstance(tile, MatmulTile)
         if self.simd and not tile.parts:  # shorter blocks are free, where parts cost a pass over the result
             wanted = ceil_div(self.busy_groups, ceil_div(problem.n, tile.n))
@@ -141,7 +141,7 @@ class Tuning:
         return replace(tile, parts=parts if tile.parts or parts > 2 else 1)  # two do not repay the extra launch
 
     def attention(self, problem: Heads) -> AttentionTile:
-        tile = self.tuned.get(str(problem)) or self._fitting(problem, self.attentions)[0]
+        tile = self._tuned(problem) or self._fitting(problem, self.attentions)[0]
         assert isinstance(tile, AttentionTile)
         return tile
 
@@ -162,6 +162,17 @@ class Tuning:
         """How many work-items share a row of so many vectors."""
         wanted = 32 if vectors <= 256 else 256
         return 1 if self.simd else min(wanted, power_of_two_below(self.limits.work_group))
+
+    def _tuned(self, problem: Problem) -> Tile | None:
+        """A shared step or a short batch has fewer tokens than were tuned for, so a problem's near twin serves too."""
+        if problem in self.tuned:
+            return self.tuned[problem]
+        for known, tile in self.tuned.items():
+            if type(known) is type(problem) and known.flops / 8 <= problem.flops <= known.flops:
+                differing = [name for name, value in vars(known).items() if value != getattr(problem, name)]
+                if differing in (["m"], ["k"], ["sequences"], ["length"]):
+                    return replace(tile, parts=0) if isinstance(tile, MatmulTile) else tile
+        return None
 
     def _default_matmul(self, problem: Product) -> MatmulTile:
         tiles = [tile for tile in self._fitting(problem, self.matmuls) if isinstance(tile, MatmulTile)]
@@ -196,7 +207,7 @@ class Tuning:
             items = [(4, 4), (8, 4), (8, 8), (8, 16), (16, 8)]
             blocks = product((32, 64, 128, 256), (64, 128), (8, 16, 32))
         shapes = [MatmulTile(m, round_up(n, item[1]), k, *item) for (m, n, k), item in product(blocks, items)]
-        settled = [replace(self, tuned={str(problem): t}).matmul(problem) for t in shapes if t.fits(self)]
+        settled = [replace(self, tuned={problem: t}).matmul(problem) for t in shapes if t.fits(self)]
         return [
             replace(t, parts=p)
             for t in settled
@@ -220,6 +231,8 @@ def tile_set_for(device: Device) -> str:
 def default_tuning(device: Device, name: str | None = None) -> Tuning:
     """`name` is `cpu`, `gpu`, `nvidia` or `gfx1036`; by default it follows from the device. Any runs on any device."""
     name, limits, units = name or tile_set_for(device), device.limits, device.compute_units
+    if "rusticl" in device.platform.lower():  # Mesa 22.3 was seen to count each local array twice
+        limits = replace(limits, local_bytes=limits.local_bytes // 2)
     matmuls: tuple[MatmulTile, ...]
     small = MatmulTile(64, 64, 16, 4, 4), MatmulTile(32, 64, 16, 4, 4), MatmulTile(32, 32, 8, 4, 4)
     narrow = AttentionTile(32, 32, 2), AttentionTile(16, 32, 2), AttentionTile(16, 16, 1), AttentionTile(8, 8, 1)
@@ -234,7 +247,7 @@ def default_tuning(device: Device, name: str | None = None) -> Tuning:
         # Two compute units, which drivers report as one. Memory is slow and shared, so tiles are large, and each
         # leaves registers and local memory for several groups at once.
         matmuls = MatmulTile(128, 128, 8, 8, 8), *small
-        attentions = AttentionTile(64, 32, 2), AttentionTile(32, 16, 1), *narrow
+        attentions = AttentionTile(64, 32, 2), narrow[0], AttentionTile(32, 16, 1), *narrow[1:]
         return Tuning(name, False, 4, limits, 8, 128 * 2**20, matmuls, attentions)
     if name == "cpu":
         # Sums take half of the vector registers: 32 with AVX-512 and on Arm, whose vectors hold 4, and 16 with AVX2.

@@ -51,12 +51,12 @@ def cache_path(device: Device, tuning: Tuning) -> Path:
     return platformdirs.user_cache_path("gpu-receipts") / "opencl" / f"{digest[:20]}.tiles"
 
 
-def tune_trainer(trainer: OpenCLTrainer, sequences: int, length: int, seconds: float) -> dict[str, Finding]:
+def tune_trainer(trainer: OpenCLTrainer, sequences: int, length: int, seconds: float) -> dict[Problem, Finding]:
     """Tune for batches of this shape, and make the trainer use the result."""
     problems = trainer.plan(length, Split(sequences, sequences * length)).ops.problems
     trainer.retune(trainer.tuning)  # frees the activations, to make room for the trials
     findings = tune(trainer.runtime, trainer.tuning, problems, seconds, cache_path(trainer.device, trainer.tuning))
-    trainer.retune(replace(trainer.tuning, tuned={name: finding.tile for name, finding in findings.items()}))
+    trainer.retune(replace(trainer.tuning, tuned={problem: found.tile for problem, found in findings.items()}))
     return findings
 
 
@@ -67,25 +67,25 @@ def tune(
     seconds: float,
     cache: Path | None = None,
     clock: Callable[[], float] = time.perf_counter,
-) -> dict[str, Finding]:
+) -> dict[Problem, Finding]:
     """Each problem gets time in proportion to its work. No trial starts after `seconds`; some may go without."""
     deadline, known = clock() + seconds, _load(cache)
     work = Counter[Problem]()
     for problem in problems:
         work[problem] += problem.flops
     findings = {
-        str(problem): found
+        problem: found
         for problem in work
         if (found := known.get(str(problem))) and found.budget_seconds >= seconds and tuning.fits(problem, found.tile)
     }
-    waiting = [(problem, flops) for problem, flops in work.most_common() if str(problem) not in findings]
+    waiting = [(problem, flops) for problem, flops in work.most_common() if problem not in findings]
     for index, (problem, flops) in enumerate(waiting):
         if (now := clock()) >= deadline:
             break
         # Small problems run less efficiently than large ones, so they get more than their share of the FLOPs.
         share = flops**0.5 / sum(later**0.5 for _, later in waiting[index:])
-        findings[str(problem)] = _search(runtime, tuning, problem, seconds, now + share * (deadline - now), clock)
-        _store(cache, _load(cache) | findings)
+        findings[problem] = _search(runtime, tuning, problem, seconds, now + share * (deadline - now), clock)
+        _store(cache, _load(cache) | {str(problem): findings[problem]})
     return findings
 
 
@@ -95,7 +95,7 @@ def _search(
     trial = trial_for(runtime, problem)
 
     def timed(tile: Tile) -> float:
-        return min(trial.seconds(trial.checked(replace(tuning, tuned={str(problem): tile}))))
+        return min(trial.seconds(trial.checked(replace(tuning, tuned={problem: tile}))))
 
     default, *others = tuning.candidates(problem)
     try:

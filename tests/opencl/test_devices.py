@@ -26,6 +26,7 @@ CPU, GPU = cl.device_type.CPU, cl.device_type.GPU
 
 def handle(name, kind, memory=2**30, **changes):
     facts = {"name": name, "type": kind, "platform": SimpleNamespace(name="Vendor"), "driver_version": "1.0"}
+    facts |= {"version": "OpenCL 1.2"}
     facts |= {"available": 1, "compiler_available": 1, "max_compute_units": 1, "native_vector_width_float": 1}
     facts |= {"host_unified_memory": 0, "global_mem_size": memory, "max_mem_alloc_size": memory // 4}
     facts |= {"max_work_group_size": 256, "max_work_item_sizes": [1024] * 3, "local_mem_size": 2**16}
@@ -65,6 +66,15 @@ def test_a_cpu_device_is_never_called_a_gpu(monkeypatch):
     assert [found.kind for found in list_devices()] == ["cpu", "cpu"]
     with pytest.raises(Unsupported, match=r"matching 'gpu'.*Install your GPU's OpenCL driver"):
         choose_device("gpu")
+
+
+def test_a_pocl_too_old_for_the_cpu_is_passed_over_or_explained(monkeypatch):
+    old = handle("pthread", CPU, driver_version="3.0", version="OpenCL 3.0 PoCL HSTR: pthread-x86_64-linux-gnu-generic")
+    install(monkeypatch, [old], [handle("other", CPU)])
+    assert choose_device().name == "other"
+    install(monkeypatch, [old])
+    with pytest.raises(Unsupported, match=r"PoCL 3\.0 is too old to compile for this CPU.*pocl-opencl-icd"):
+        choose_device()
 
 
 def test_an_unannounced_nvidia_driver_is_offered_to_the_loader(monkeypatch, tmp_path):
@@ -122,6 +132,11 @@ def test_defaults_and_candidates_stay_within_the_limits(tiles, group, local, pro
     for tile in tuning.candidates(problem):
         needed = tile.local_bytes(tuning.simd, *([problem.head_dim] if isinstance(problem, Heads) else []))
         assert tile.group_size(tuning.simd) <= group and needed <= local and tuning.fits(problem, tile)
+
+
+def test_tiles_leave_room_for_a_driver_that_counts_local_memory_twice():
+    mesa = Device.of(handle("raphael_mendocino", GPU, platform=SimpleNamespace(name="rusticl")))
+    assert default_tuning(mesa).attention(Heads(1, 2048, 4, 4, 32)).local_bytes(False, 32) <= 2**15
 
 
 def test_limits_that_no_tile_fits_are_named():

@@ -48,9 +48,7 @@ def assert_close(found, expected, tolerance=1e-5):
 def test_matmul(kernels, a_t, b_t, m, n, k, parts, addend):
     rig, problem = Rig(kernels), Product(m, n, k, a_t, b_t)
     if kernels != "plain":
-        rig.ops.tuning = replace(
-            rig.ops.tuning, tuned={str(problem): replace(rig.ops.tuning.matmul(problem), parts=parts)}
-        )
+        rig.ops.tuning = replace(rig.ops.tuning, tuned={problem: replace(rig.ops.tuning.matmul(problem), parts=parts)})
     a, b, start = randn(m, k), randn(k, n), randn(1 if addend == "bias" else m, n)
     c = rig.put(start) if addend == "c" else rig.blank(m, n)
     added = rig.put(start).repeated(m) if addend == "bias" else c if addend == "c" else None

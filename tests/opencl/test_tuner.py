@@ -57,13 +57,13 @@ def spoil(monkeypatch, parts):
 
 
 def test_the_fastest_candidate_wins(timed):
-    found = search()[str(PROBLEM)]
+    found = search()[PROBLEM]
     assert (found.tile.parts, found.seconds, found.default_seconds, found.tried) == (3, 1.0, 3.0, 4)
 
 
 def test_a_wrong_result_is_never_timed(timed, monkeypatch):
     spoil(monkeypatch, 3)
-    found = search()[str(PROBLEM)]
+    found = search()[PROBLEM]
     assert sorted(timed) == [1, 2, 4] and found.tile.parts == 2
     assert ["parts=3" in tile and "expected an error under" in why for tile, why in found.rejected.items()] == [True]
 
@@ -76,7 +76,7 @@ def test_a_wrong_default_is_an_error(timed, monkeypatch):
 
 def test_the_search_stops_at_its_budget_and_takes_the_largest_problem_first(timed):
     assert search(0) == {}
-    assert list(search(2, problems=[Product(16, 16, 16), PROBLEM])) == [str(PROBLEM)]
+    assert list(search(2, problems=[Product(16, 16, 16), PROBLEM])) == [PROBLEM]
     assert timed == [1]
 
 
@@ -102,12 +102,21 @@ def test_a_tuned_trainer_uses_the_findings_and_trains_the_same(timed, monkeypatc
     weights, batch = random_weights(ALIGNED), random_batch(ALIGNED, 2, 32)
     trainer = OpenCLTrainer(ALIGNED, weights, device=placed("cpu")[0])
     findings = tune_trainer(trainer, 2, 32, 1e6)
-    assert "attention 2x32 4/2x32" in findings and (tmp_path / "tiles").exists()
+    assert Heads(2, 32, 4, 2, 32) in findings and (tmp_path / "tiles").exists()
     with trainer.runtime.profile() as log:
         gradients = trainer.gradients(batch)
     names = [name for name, _ in log]
     assert names.count("add_parts") == names.count("matmul") == 27
     assert worst_error(gradients, reference_gradients(ALIGNED, weights, batch)[1]) < 1e-4
+
+
+def test_a_tuned_tile_also_serves_the_same_layer_with_fewer_tokens():
+    tuning = placed("cpu")[1]
+    tuned = replace(tuning, tuned={Product(2048, 512, 128): replace(tuning.matmuls[0], k=48, parts=7)})
+    found = [
+        tuned.matmul(Product(*shape)) for shape in ((2048, 512, 128), (900, 512, 128), (16, 512, 128), (2048, 256, 128))
+    ]
+    assert [(tile.k == 48, tile.parts) for tile in found] == [(True, 7), (True, 1), (False, 1), (False, 1)]
 
 
 @pytest.mark.parametrize("problem", [PROBLEM, Heads(1, 40, 4, 2, 32)], ids=str)
