@@ -94,7 +94,7 @@ class PipelineBench(TrainingBench):
             return super().measure(run, turn, report)
         arm = super().measure(run, turn, report) if turn.first else self._row(turn.name, "ok", "")
         nothing = dict.fromkeys(("tokens_per_s", "energy_joules", "peak_flops", "utilization_reason"))
-        return arm.model_copy(update={**nothing, "samples": []})
+        return arm.model_copy(update={**nothing, "samples": [], "untimed": arm.status == "ok"})
 
     def finish(self, run: Run) -> None:
         add_gains(run.receipt, self.config.arm)

@@ -17,7 +17,7 @@ from ...optim.native.tuned import tuned_options
 from ...optim.pipeline.costs import measure_costs
 from ...optim.pipeline.deepspeed_engine import DeepSpeedPipeline, import_deepspeed
 from ...optim.pipeline.plan import Plan
-from ...optim.pipeline.stage import PLAIN
+from ...optim.pipeline.stage import PLAIN, tuned_stage_options
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.torch_engine import TorchPipeline
 from ...optim.pipeline.tune import short_list, trial_seconds
@@ -86,7 +86,9 @@ def step_options(job: Job) -> StepOptions:
         precision = config.pipeline.precision
     options = replace(PLAIN, precision=precision)
     if arm.kernels:
-        options = tuned_options(job.spec, job.device, (size, config.workload.seq_len), precision)
+        best = tuned_stage_options if arm.staged else tuned_options
+        packed = config.workload.documents == "isolated"
+        options = best(job.spec, job.device, (size, config.workload.seq_len), precision, packed)
     graph = options.graph if arm.graph is None else arm.graph
     return replace(options, micro_batch=size, graph=graph, checkpoint=bool(arm.checkpoint))
 
@@ -104,7 +106,7 @@ def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject
         if not config.pipeline.projection.devices or not seat.explains:
             return facts
         job.progress("timing stages for the projection")
-        staged = step_options(replace(job, arm=arm.model_copy(update={"micro_batch": None})))
+        staged = step_options(replace(job, arm=arm.model_copy(update={"engine": "torch", "micro_batch": None})))
         try:
             return facts | {"projection": project(job, config, staged, meter.device.name)}
         except (torch.OutOfMemoryError, Unsupported) as error:

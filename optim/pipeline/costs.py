@@ -68,8 +68,7 @@ def measure_costs(
 
     with Attention(spec, options).chosen_for(micro):
         parts = cost(0, first=True), cost(layers) * (1 / layers), cost(0, last=True)
-    element = 2 if options.residual == "bf16" else 4
-    return Costs(*parts, micro.ids.numel() * spec.hidden * element, 4 * spec.vocab * spec.hidden * spec.tied)
+    return Costs(*parts, 4 * micro.ids.numel() * spec.hidden, 4 * spec.vocab * spec.hidden * spec.tied)
 
 
 def _time(stage: Stage, micro: MicroBatch, apart: bool) -> dict[str, float]:

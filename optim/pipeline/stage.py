@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,9 @@ from ..native.choose import BACKENDS, fastest_attention
 from ..native.loss import chunked_output, cross_entropy
 from ..native.networks import fused_ops
 from ..native.optimizer import FlatAdamW, Optimizer, TorchAdamW
-from ..native.options import StepOptions
+from ..native.options import Precision, StepOptions
 from ..native.products import Operand, Products, accumulate
+from ..native.tuned import tuned_options
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings
 
@@ -30,22 +32,17 @@ class MicroBatch(NamedTuple):
     ids: Tensor
     targets: Tensor
     positions: Tensor | None
-    documents: int
-    """An upper bound on the packed documents in it."""
     scale: Tensor
     """1 over the whole batch's targets, so that micro-batches with few targets weigh little."""
 
 
-def split(batch: Batch, size: int, device: torch.device, documents: int = 0) -> list[MicroBatch]:
+def split(batch: Batch, size: int, device: torch.device) -> list[MicroBatch]:
     """Micro-batches of `size` sequences on the device. The last is filled up with rows that predict nothing."""
     batch = batch.padded_to(len(batch.ids) + -len(batch.ids) % size, batch.ids.shape[1])
     rows = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
-    if batch.positions is not None:
-        most = max(int((part == 0).sum()) for part in batch.positions.split(size))
-        documents = documents if most <= documents else 2 * most  # room to spare, as a change means new graphs
     rows = (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True)
     scale = torch.full((), 1 / max(batch.target_count, 1), device=device)
-    return [MicroBatch(p[0], p[1], p[2] if len(p) > 2 else None, documents, scale) for p in rows.split(size, dim=1)]
+    return [MicroBatch(p[0], p[1], p[2] if len(p) > 2 else None, scale) for p in rows.split(size, dim=1)]
 
 
 class DeferredProducts(Products):
@@ -108,7 +105,6 @@ class Stage(nn.Module):
             first=first,
             last=last,
             dtype=compute_dtype(options),
-            stream_dtype=torch.bfloat16 if options.residual == "bf16" else torch.float32,
             ops=fused_ops(spec, options, self.products),
             recompute=options.checkpoint,
         )
@@ -125,7 +121,7 @@ class Stage(nn.Module):
         return out
 
     def compute(self, x: Tensor, micro: MicroBatch) -> Tensor:
-        hidden = self.model(x, micro.positions, micro.documents)
+        hidden = self.model(x, micro.positions)
         if not self.model.last:
             return hidden
         if self.options.loss == "full":
@@ -141,10 +137,17 @@ class Stage(nn.Module):
         shape, device = (*micro.ids.shape, self.model.spec.hidden), micro.ids.device
 
         def stream() -> Tensor:
-            return torch.ones(shape, dtype=self.model.stream_dtype, device=device, requires_grad=True)
+            return torch.ones(shape, device=device, requires_grad=True)
 
         x = micro.ids.clone() if self.model.first else stream()
         return x, torch.ones((), device=device, requires_grad=True) if self.model.last else stream()
+
+
+def tuned_stage_options(
+    spec: ModelSpec, device: torch.device, shape: tuple[int, int], precision: Precision, packed: bool = False
+) -> StepOptions:
+    """The best options for micro-batches of this shape. The residual stream crosses between ranks, and stays fp32."""
+    return replace(tuned_options(spec, device, shape, precision, packed), residual="fp32", micro_batch=shape[0])
 
 
 def compute_dtype(options: StepOptions) -> torch.dtype:
@@ -156,6 +159,7 @@ def require(options: StepOptions, device: torch.device) -> None:
     for lacking, what in (
         (options.model != "compact", "model=transformers"),
         (options.compile, "compile"),
+        (options.residual != "fp32", f"residual={options.residual}"),
         (options.precision not in ("fp32", "bf16"), f"precision={options.precision}"),
         (options.graph and "accumulate" not in options.kernels, "graph without the accumulate kernel"),
     ):
@@ -175,10 +179,11 @@ class Attention:
 
     def __init__(self, spec: ModelSpec, options: StepOptions) -> None:
         self._spec, self._dtype = spec, compute_dtype(options)
+        self._own_kernel = "attention" in options.kernels
         self._chosen: dict[tuple[int, int], str | None] = {}
 
     def chosen_for(self, micro: MicroBatch) -> AbstractContextManager[object]:
-        if micro.positions is not None:
+        if micro.positions is not None or self._own_kernel:
             return nullcontext()
         shape = len(micro.ids), micro.ids.shape[1]
         if shape not in self._chosen:

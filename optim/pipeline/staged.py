@@ -65,7 +65,6 @@ class StagedTrainer(Trainer):
         self._attention = Attention(spec, options)
         self._fixed = fixed_gradients(self.module) if options.graph else {}
         self._shape: tuple[object, ...] = ()
-        self._documents = 0
 
     @abstractmethod
     def _prepare(self, micro_batches: list[MicroBatch]) -> None:
@@ -118,13 +117,12 @@ class StagedTrainer(Trainer):
 
     def _backward(self, batch: Batch) -> Tensor:
         """Returns the loss on the rank that has the last stage, and zero on the others."""
-        micro_batches = split(batch, self.micro_batch, self.device, self._documents)
+        micro_batches = split(batch, self.micro_batch, self.device)
         first, count = micro_batches[0], len(micro_batches)
-        self._documents = first.documents
         for parameter in self.optimizer.parameters:
             parameter.grad = self._fixed.get(parameter)
         with self._attention.chosen_for(first):
-            shape = count, first.ids.shape, self.options.graph and (first.documents, first.positions is None)
+            shape = count, first.ids.shape, first.positions is None
             if shape != self._shape:
                 require_micro_batches(self.plan.schedule, self.plan.ranks, count)
                 for index, stage in self.stages.items():

@@ -61,4 +61,7 @@ class TorchPipeline(StagedTrainer):
                 stage.offset = offset
             parts = micro_batches[offset : offset + self._at_once]
             ids = [torch.cat([micro.ids for micro in parts])] if 0 in self.stages else []
-            self._schedule.step(*ids, target=unused_targets, return_outputs=False)
+            try:
+                self._schedule.step(*ids, target=unused_targets, return_outputs=False)
+            except RuntimeError as error:  # the engine wraps a stage's error in one that only lists tensor shapes
+                raise (error.__cause__ or error) from None

@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, Unsupported, tuned_options
+from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, Unsupported
 from gpu_receipts.optim.pipeline.activations import peak_activation_bytes
 from gpu_receipts.optim.pipeline.deepspeed_engine import DeepSpeedPipeline
 from gpu_receipts.optim.pipeline.link import CorruptTransfer, check_link
 from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan
-from gpu_receipts.optim.pipeline.stage import PLAIN
+from gpu_receipts.optim.pipeline.stage import PLAIN, tuned_stage_options
 from gpu_receipts.optim.pipeline.torch_engine import TorchPipeline
 
 LAYERS, LENGTH, VOCAB, STEPS, LR = 6, 16, 211, 5, 1e-3
@@ -89,7 +89,9 @@ class Rank:
         config, weights = self.models[case.tied]
         spec = ModelSpec.from_config(config)
         plan = Plan(case.schedule, case.partition) if case.partition else Plan.even(case.schedule, self.ranks, LAYERS)
-        options = tuned_options(spec, self.device, (2, LENGTH), case.precision) if case.kernels else PLAIN
+        options = PLAIN
+        if case.kernels:
+            options = tuned_stage_options(spec, self.device, (2, LENGTH), case.precision, case.packed)
         options = replace(options, micro_batch=2, checkpoint=case.checkpoint, precision=case.precision)
         engine = DeepSpeedPipeline if case.engine == "deepspeed" else TorchPipeline
         return engine(spec, weights, plan, options, settings, self.device)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", mark
 
 
 def model(tied):
-    return small_model(num_hidden_layers=LAYERS, tie_word_embeddings=tied)
+    return small_model(num_hidden_layers=LAYERS, head_dim=16, tie_word_embeddings=tied)
 
 
 @cache
