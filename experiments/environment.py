@@ -26,28 +26,36 @@ VARIABLES = re.compile(
 PRIVATE = re.compile(r"HOST|ADDR|COMM_ID|PATH|DIR|HOME|FILE|ROOT")
 
 
+def cores(pid: int = 0) -> list[int]:
+    """The logical cores that a process, by default this one, may use."""
+    return sorted(os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def packages() -> dict[str, str]:
+    found = {}
+    for name in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
 def cpu() -> Device:
     """`count` is the number of logical cores that this process may use."""
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             name = found[1].strip()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Device(type="cpu", name=name, count=cores or 1, memory_bytes=psutil.virtual_memory().total)
+    return Device(type="cpu", name=name, count=len(cores()), memory_bytes=psutil.virtual_memory().total)
 
 
 def describe() -> Environment:
     """All but the accelerators, which the workers that open them add."""
-    packages = {}
-    for name in PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            packages[name] = metadata.version(name)
     commit, dirty = _revision()
     return Environment(
         os=f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}",
         python=platform.python_version(),
         devices=[cpu()],
-        packages=packages,
+        packages=packages(),
         variables={
             name: scrub(re.sub(r"(GPU|MIG)-[0-9a-f-]+", "<uuid>", value))
             for name, value in sorted(os.environ.items())

@@ -14,7 +14,7 @@ from .errors import InputError
 if TYPE_CHECKING:
     from .harness import Bench
 
-FAMILIES = ("native", "hybrid", "pipeline")
+FAMILIES = ("native", "hybrid", "pipeline", "command")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def parse_config(values: Mapping[str, Any]) -> Config[Any]:
         raise InputError(f"arms: expected a list such as arms=[a,b], found {names!r}")
     if not isinstance(catalog, dict) or not isinstance(shared, dict):
         raise InputError("arm and every_arm must be mappings")
-    values["arm"] = {str(name): shared | _inherit(str(name), catalog, ()) for name in names}
+    values["arm"] = {str(name): _over(shared, _inherit(str(name), catalog, ())) for name in names}
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -60,7 +60,13 @@ def _inherit(name: str, catalog: dict[str, Any], children: tuple[str, ...]) -> d
     parent = own.pop("extends", None)
     inherited = {} if parent is None else _inherit(str(parent), catalog, (*children, name))
     inherited.pop("role", None)
-    return inherited | own
+    return _over(inherited, own)
+
+
+def _over(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is itself a mapping is inherited key by key."""
+    both = [key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict)]
+    return base | own | {key: base[key] | own[key] for key in both}
 
 
 def _explain(problem: Any) -> str:

@@ -1,5 +1,6 @@
 """The order of an experiment: rounds of arms, the baseline once more, and a receipt on disk after each."""
 
+import contextlib
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,16 +9,24 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..receipts import store
+from ..receipts import stats, store
 from ..receipts.derive import derive
 from ..receipts.privacy import scrub, scrub_values
-from ..receipts.schema import Arm, Receipt
+from ..receipts.schema import Arm, Origin, Receipt, SweepJob
+from ..receipts.table import RATES, rate_text
 from . import environment
+from .conditions import Watch
 from .config import Config
 from .errors import InputError
 from .families import family
 from .processes import Supervisor
 from .progress import Progress, Report
+from .tracking import track
+
+STAND_IN_LIMITS = {
+    "stand-in": "This workload stands in for a private one: only a ratio can be held against the published claim.",
+    "rehearsal": "This is a small rehearsal on a CPU. It says nothing about the published hardware or workload.",
+}
 
 
 @dataclass(frozen=True)
@@ -78,13 +87,46 @@ def turns(config: Config[Any]) -> list[Turn]:
 
 
 def run_experiment(
-    config: Config[Any], progress: Progress | None = None, bench: Bench | None = None
+    config: Config[Any],
+    progress: Progress | None = None,
+    bench: Bench | None = None,
+    *,
+    origin: Origin | None = None,
+    sweep: SweepJob | None = None,
+    confirm: Callable[[Receipt], None] = lambda receipt: None,
 ) -> tuple[Receipt, Path]:
-    """Measure every arm, and return the receipt with its path. Raises InputError, or Interrupted on Ctrl-C."""
-    progress, out = progress or Progress(), Path(config.out).expanduser()
+    """Measure every arm, and return the receipt with its path. Raises InputError, or Interrupted on Ctrl-C.
+
+    `confirm` sees the receipt before the first arm runs, and may raise InputError. A job of a sweep waits for its
+    devices; any other experiment starts at once, and records that it shared them.
+    """
+    progress = progress or Progress()
     bench = bench or family(config.family).bench(config)
+    device = getattr(config, "device", None)
+    watch = Watch(device if config.family == "native" or (config.family, device) == ("pipeline", "cpu") else None)
+    with contextlib.ExitStack() as stack:
+        if bench.writes:
+            _claim(watch, stack, progress, wait=sweep is not None)
+        receipt, path = _conduct(config, bench, _blank(config, origin, sweep), watch, progress, confirm)
+        if bench.writes:
+            track(config.tracker, path, progress)
+    return receipt, path
+
+
+def _claim(watch: Watch, stack: contextlib.ExitStack, progress: Progress, wait: bool) -> None:
+    try:
+        claim = stack.enter_context(watch.claim)
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename}: {error.strerror}; set TMPDIR to another folder") from None
+    if wait and claim.queued():
+        with progress.task("waiting for another experiment to leave the device") as report:
+            claim.wait(lambda: report("still waiting"))
+    claim.start()
+
+
+def _blank(config: Config[Any], origin: Origin | None, sweep: SweepJob | None) -> Receipt:
     now = datetime.now(UTC)
-    receipt = Receipt(
+    return Receipt(
         id=f"{config.family}-{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
         created=now.isoformat(timespec="seconds"),
         family=config.family,
@@ -92,15 +134,29 @@ def run_experiment(
         complete=False,
         config=config.stored(),
         environment=environment.describe(),
+        origin=origin,
+        sweep=sweep,
+        limits=[STAND_IN_LIMITS[origin.relation]] if origin and origin.relation in STAND_IN_LIMITS else [],
         arms=[],
     )
+
+
+def _conduct(
+    config: Config[Any],
+    bench: Bench,
+    receipt: Receipt,
+    watch: Watch,
+    progress: Progress,
+    confirm: Callable[[Receipt], None],
+) -> tuple[Receipt, Path]:
+    out = Path(config.out).expanduser()
     path = out / f"{receipt.id}.json"
 
     def save() -> Receipt:
-        sealed = _scrubbed(derive(receipt))
+        sealed = _scrubbed(derive(receipt.model_copy(update={"warnings": receipt.warnings + watch.warnings})))
         if bench.writes:
             try:
-                out.mkdir(parents=True, exist_ok=True)
+                make_folder(out)
                 store.write(sealed, path)
             except OSError as error:
                 raise InputError(f"out: cannot write to {out}: {error.strerror}") from None
@@ -112,10 +168,11 @@ def run_experiment(
             run = Run(receipt, supervisor, progress, out)
             try:
                 bench.prepare(run)
+                confirm(receipt)
             except InputError:
                 path.unlink(missing_ok=True)  # nothing was measured
                 raise
-            _take_turns(config, bench, run, save)
+            _take_turns(config, bench, run, watch, save)
             bench.finish(run)
     except KeyboardInterrupt:
         raise Interrupted(save(), path) from None
@@ -123,7 +180,15 @@ def run_experiment(
     return save(), path
 
 
-def _take_turns(config: Config[Any], bench: Bench, run: Run, save: Callable[[], Receipt]) -> None:
+def make_folder(out: Path) -> None:
+    """The default folder keeps itself out of the user's repository."""
+    if not out.is_dir():
+        out.mkdir(parents=True, exist_ok=True)
+        if out == Path(Config.model_fields["out"].default):
+            (out / ".gitignore").write_text("*\n", encoding="utf-8")
+
+
+def _take_turns(config: Config[Any], bench: Bench, run: Run, watch: Watch, save: Callable[[], Receipt]) -> None:
     arms: dict[str, Arm] = {}
     plan = turns(config)
     for number, turn in enumerate(plan, 1):
@@ -131,9 +196,10 @@ def _take_turns(config: Config[Any], bench: Bench, run: Run, save: Callable[[], 
             continue
         again = " again, for drift" if turn.closing else f", round {turn.round + 1}" if turn.round else ""
         label = f"[{number}/{len(plan)}] {turn.name}{again}"
-        with run.progress.task(label) as report:
+        with run.progress.task(label) as report, watch.during(turn.name):
             result = bench.measure(run, turn, report)
-        rate = f"{result.tokens_per_s:,.0f} tokens/s" if result.tokens_per_s else None
+        timed = result.status == "ok" and result.samples
+        rate = f"{rate_text(stats.rate(result.samples))} {RATES[run.receipt.unit]}" if timed else None
         run.progress.say(f"{label}: {rate or result.status}")
         for sample in result.samples:
             sample.round = turn.round

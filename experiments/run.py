@@ -1,76 +1,79 @@
 """`gpu-receipts run`: Hydra composes the config and keeps its flags; the harness does the rest."""
 
+import argparse
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from rich.console import Console
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
+from ..receipts import table
 from ..receipts.schema import Receipt
-from ..receipts.table import printable, render
+from .composing import CONFIGS, compose, resolved, short_errors
 from .config import Config
 from .errors import InputError
-from .families import parse_config
+from .families import family, parse_config
 from .harness import Interrupted, run_experiment, succeeded
 
-CONFIGS = "gpu_receipts.conf"
-
-
-def compose(overrides: Sequence[str]) -> Config[Any]:
-    """The typed config for these command-line overrides. Raises InputError."""
-    with _short_errors(), hydra.initialize_config_module(CONFIGS, version_base="1.3"):
-        return _typed(hydra.compose("config", list(overrides)))
+__all__ = ["compose", "measure", "run"]
 
 
 def run(argv: Sequence[str]) -> int:
+    flags = argparse.ArgumentParser(prog="gpu-receipts run", add_help=False, allow_abbrev=False)
+    flags.add_argument("-m", "--multirun", action="store_true")
+    flags.add_argument("--dry-run", action="store_true")
+    flags.add_argument("--fresh", action="store_true")
+    flags.add_argument("--config-dir", "-cd")
+    ours, rest = flags.parse_known_args(argv)
+    if ours.multirun and not {"-h", "--help"} & {*rest}:
+        from .sweep import sweep
+
+        if stray := [word for word in rest if word.startswith("-")]:
+            raise InputError(f"{stray[0]} does not go with -m, which takes --dry-run, --fresh and --config-dir")
+        return sweep(rest, ours.config_dir, ours.dry_run, ours.fresh)
+    return _single([*rest, *(["--config-dir", ours.config_dir] if ours.config_dir else [])], ours.dry_run)
+
+
+def _single(argv: list[str], dry_run: bool) -> int:
     statuses = [0]
 
     @hydra.main(f"pkg://{CONFIGS}", "config", version_base="1.3")
     def job(composed: DictConfig) -> None:
-        try:
-            receipt, path = run_experiment(_typed(composed))
-        except Interrupted as stop:
-            show(stop.receipt, stop.path)
-            raise
-        show(receipt, path)
-        statuses.append(0 if succeeded(receipt) else 1)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise InputError("hydra.mode asks for a sweep; add -m")
+        config = parse_config(resolved(composed))
+        if dry_run:
+            family(config.family).bench(config)
+            table.show(table.line(f"The config is valid. It would run: {', '.join(config.arms)}"))
+        else:
+            statuses.append(0 if succeeded(measure(config)) else 1)
 
     before, sys.argv = sys.argv, ["gpu-receipts run", *argv]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a traceback and exit with 1
     try:
-        with _short_errors():
+        with short_errors():
             job()
     finally:
         sys.argv = before
     return max(statuses)
 
 
+def measure(config: Config[Any], **options: Any) -> Receipt:
+    """Run an experiment and print its receipt, or as much of it as there is after Ctrl-C."""
+    try:
+        receipt, path = run_experiment(config, **options)
+    except Interrupted as stop:
+        show(stop.receipt, stop.path)
+        raise
+    show(receipt, path)
+    return receipt
+
+
 def show(receipt: Receipt, path: Path) -> None:
     if path.exists():
-        Console(width=None if sys.stdout.isatty() else 120).print("", render(receipt))
-        print(f"Receipt: {printable(path)}", flush=True)
-
-
-def _typed(composed: DictConfig) -> Config[Any]:
-    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    return parse_config(values)
-
-
-@contextmanager
-def _short_errors() -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        options = f" The options are: {', '.join(error.options)}" if error.options else ""
-        raise InputError(f"there is no config {error.missing_cfg_file}.{options}") from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        lines = [line.strip() for line in (str(error) or str(error.__cause__)).splitlines() if line.strip()]
-        raise InputError(" ".join(lines[:2]).split(" See https")[0]) from None
+        table.show("", table.render(receipt), table.line(f"Receipt: {path}"))

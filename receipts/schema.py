@@ -127,6 +127,8 @@ class Arm(Record):
     samples: list[Sample] = []
     closing_samples: list[Sample] = []
     """The baseline's second run, after every other arm."""
+    untimed: bool = _seldom(False)
+    """Its ranks shared a device, so it shows parity and has no samples."""
     clock: Literal["harness", "program"] | None = _seldom()
     """Who timed an outside command's passes."""
     tokens_per_s: Positive | None = None

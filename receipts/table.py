@@ -99,7 +99,7 @@ def cells(arm: Arm) -> list[str]:
         rate_text(arm.rate),
         ratio_text(arm.speedup),
         f"{interval[0]:.2f}-{interval[1]:.2f}" if interval else "",
-        arm.verdict or ("not measured" if stated else arm.status),
+        arm.verdict or ("not timed" if stated else arm.status),
         _parity(arm),
         f"{arm.peak_memory_bytes / 2**30:.2f} GiB" if arm.peak_memory_bytes else "",
         f"{arm.setup_seconds:.1f} s" if arm.setup_seconds is not None else "",

@@ -110,7 +110,7 @@ def _untimed(arm: Arm, receipt: Receipt) -> bool:
     """Ranks that were allowed to share a device, and did, check parity and claim no speed."""
     pipeline = receipt.config.get("pipeline")
     allowed = isinstance(pipeline, dict) and pipeline.get("share_device") is True
-    return allowed and arm.details.get("shared_device") is True
+    return allowed and arm.untimed
 
 
 def _against_config(receipt: Receipt) -> Iterator[str]:

@@ -1,0 +1,64 @@
+"""From command-line overrides to typed configs, through Hydra."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .config import Config
+from .errors import InputError
+from .families import parse_config
+
+CONFIGS = "gpu_receipts.conf"
+
+
+def compose(overrides: Sequence[str]) -> Config[Any]:
+    """The typed config for these command-line overrides. Raises InputError."""
+    return parse_config(plain_values(overrides))
+
+
+def plain_values(overrides: Sequence[str]) -> dict[str, Any]:
+    """The composed config before any check, with every arm that it defines."""
+    with loader():
+        return resolved(hydra.compose("config", list(overrides)))
+
+
+@contextmanager
+def loader(config_dir: str | None = None) -> Iterator[Any]:
+    """Hydra's config loader over our configs and the user's."""
+    with short_errors(), hydra.initialize_config_module(CONFIGS, version_base="1.3"):
+        configs = GlobalHydra.instance().config_loader()
+        if config_dir is not None:
+            if not Path(config_dir).is_dir():
+                raise InputError(f"--config-dir: there is no folder {config_dir}")
+            configs.get_search_path().append("command-line", f"file://{Path(config_dir).resolve()}")
+            configs.repository.initialize_sources(configs.get_search_path())  # type: ignore[attr-defined]
+        yield configs
+
+
+def resolved(composed: DictConfig) -> dict[str, Any]:
+    keys = [str(key) for key in composed if key != "hydra"]
+    values: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, keys), resolve=True, throw_on_missing=True)
+    return values
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        options = f" The options are: {', '.join(error.options)}" if error.options else ""
+        slurm = " Run: pip install hydra-submitit-launcher" if "submitit" in str(error.missing_cfg_file) else ""
+        raise InputError(f"there is no config {error.missing_cfg_file}.{slurm or options}") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        lines = [line.strip() for line in (str(error) or str(error.__cause__)).splitlines() if line.strip()]
+        raise InputError(" ".join(lines[:2]).split(" See https")[0]) from None
+    except RecursionError:
+        raise InputError("the config is nested too deeply") from None

@@ -1,0 +1,111 @@
+"""What spoils a measurement: other work on its devices, battery power, and throttling."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from . import nvidia
+from .claims import Claim
+from .environment import cores
+
+SAMPLE_SECONDS = 0.5
+BUSY_SHARE = 0.2  # of the cores that this process may use
+CPUS = Path("/sys/devices/system/cpu")
+
+
+class Watch:
+    """Collects warnings about the devices of one experiment. `claim` must be entered for others to see it."""
+
+    def __init__(self, device: str | None = None) -> None:
+        """`device` is a torch device's name, or None where arms may use anything."""
+        self._gpus = nvidia.visible()
+        if device is not None:
+            first = int(device.partition(":")[2] or 0)
+            self._gpus = [] if device == "cpu" else self._gpus[first : first + 1]
+        # One GPU leaves the cores free for the experiment on the next. A shortage of them shows as load.
+        held = [] if device and self._gpus else cores()
+        self.claim = Claim({gpu.uuid for gpu in self._gpus} | {f"core-{core}" for core in held})
+        self._seen: dict[str, list[str]] = {}
+
+    @property
+    def causes(self) -> list[str]:
+        return list(self._seen)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{cause} (during {', '.join(arms)})." for cause, arms in self._seen.items()]
+
+    @contextlib.contextmanager
+    def during(self, arm: str) -> Iterator[None]:
+        """Enter it while no worker is alive, so that every other process is someone else's."""
+        found: set[str] = set()
+        done = threading.Event()
+
+        def sample() -> None:
+            found.update(self._passing_causes())
+            while not done.wait(SAMPLE_SECONDS):
+                found.update(self._passing_causes())
+
+        found.update(self._shared_gpus())
+        start, used, throttles = time.monotonic(), _cpu_seconds(), _cpu_throttles()
+        (sampler := threading.Thread(target=sample, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            sampler.join()
+        found.update(self._shared_gpus())
+        if _cpu_throttles() > throttles:
+            found.add("The CPU was throttled by heat")
+        seconds = time.monotonic() - start
+        if seconds >= 1 and _used_by_others(used) > BUSY_SHARE * seconds * len(cores()):
+            found.add(f"Other processes used over {BUSY_SHARE:.0%} of the CPU")
+        for cause in sorted(found):
+            if arm not in (arms := self._seen.setdefault(cause, [])):
+                arms.append(arm)
+
+    def _passing_causes(self) -> Iterator[str]:
+        if self.claim.contested():
+            yield "Another gpu-receipts experiment ran on the same device"
+        if (battery := psutil.sensors_battery()) and battery.power_plugged is False:
+            yield "The machine ran on battery power"
+        for gpu in self._gpus:
+            yield from (f"{gpu.name} was throttled by {cause}" for cause in gpu.throttled_by())
+
+    def _shared_gpus(self) -> Iterator[str]:
+        for gpu in self._gpus:
+            if gpu.other_processes():
+                time.sleep(1)  # the driver lists a worker for a moment after it has ended
+                if gpu.other_processes():
+                    yield f"Other processes held {gpu.name}"
+
+
+def _cpu_seconds() -> dict[psutil.Process, float]:
+    used = {}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            used[process] = times.user + times.system
+    return used
+
+
+def _used_by_others(before: dict[psutil.Process, float]) -> float:
+    """CPU seconds since `before`, of the living processes that may run on our cores."""
+    total, ours = 0.0, set(cores())
+    for process, seconds in _cpu_seconds().items():
+        if process.pid not in (0, os.getpid()) and (used := seconds - before.get(process, 0.0)) > 0:
+            with contextlib.suppress(psutil.Error, OSError):
+                theirs = set(cores(process.pid))
+                total += used * len(ours & theirs) / len(theirs)
+    return total
+
+
+def _cpu_throttles() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return sum(int(path.read_text()) for path in CPUS.glob("cpu*/thermal_throttle/*_throttle_count"))
+    return 0

@@ -1,0 +1,94 @@
+"""From a receipt's config to one that may run here. The receipt may be a stranger's.
+
+Its values are never interpolated. Whatever names code, a local file or a secret must come from the user instead.
+"""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from ..receipts.schema import Receipt
+from .composing import plain_values, short_errors
+from .config import Config, on_hub
+from .errors import InputError
+from .families import parse_config
+
+Key = tuple[str, ...]
+
+# A receipt that this program wrote holds none of these. They say where results go, or would bypass the checks below.
+NEVER_STORED = ("out", "tracker", "every_arm", "hydra")
+GROUPS = ("tracker", "protocol")
+PLACEHOLDER = re.compile(r"<(path|secret|url|address|host|user)>")
+
+
+def config_of(receipt: Receipt, overrides: Sequence[str]) -> Config[Any]:
+    """Raises InputError, which names the overrides that are still needed."""
+    values: dict[str, Any] = copy.deepcopy(receipt.config)
+    arms = values.get("arm")
+    if not isinstance(arms, dict) or not all(isinstance(arm, dict) for arm in arms.values()):
+        raise InputError("the receipt's config does not describe its arms")
+    foreign = [key for key in NEVER_STORED if key in values] + ["extends" for arm in arms.values() if "extends" in arm]
+    if foreign or values.get("family") != receipt.family:
+        raise InputError(f"the receipt's config sets {[*foreign, 'another family'][0]}, which no receipt may")
+    values["tracker"] = {"name": "none"}
+    stated = [_apply(override, values) for override in _parsed(overrides)]
+    config = parse_config(values)
+    wanted = [
+        f"{'.'.join(key)}={what}"
+        for key, what in _not_for_a_receipt_to_say(config.model_dump(mode="json", exclude={"out", "tracker"}))
+        if not any(key[: len(own)] == own for own in stated)
+    ]
+    if wanted:
+        raise InputError(f"a receipt cannot supply local files, secrets or code to import. Add: {' '.join(wanted)}")
+    return config
+
+
+def _parsed(overrides: Sequence[str]) -> list[Any]:
+    with short_errors():
+        return OverridesParser.create().parse_overrides(list(overrides))
+
+
+def _apply(override: Any, values: dict[str, Any]) -> Key:
+    """Returns the key that the user has now stated."""
+    name = override.key_or_group
+    if override.is_sweep_override() or override.is_delete():
+        raise InputError(f"{override.input_line}: reproduce takes one value for a key; to unset it, give null")
+    if name in ("experiment", "model", "data", "family") or name.startswith(("every_arm", "hydra")):
+        raise InputError(f"{name}: the receipt fixes this; override single keys, or use `gpu-receipts run`")
+    value = override.value()
+    if name in GROUPS:
+        value = plain_values([override.input_line])[name]
+    *parents, last = name.split(".")
+    node: Any = values
+    try:
+        for part in parents:
+            node = node[int(part)] if isinstance(node, list) else node[part]
+        node[int(last) if isinstance(node, list) else last] = value
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"{name}: the receipt's config has no such key") from None
+    return *parents, last
+
+
+def _not_for_a_receipt_to_say(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:
+    """Each such key, and a word for what goes there."""
+    for key, text in _texts(values, ()):
+        if key[0] == "arm" and key[2:] == ("factory",):
+            yield key, f"MODULE:FUNCTION (the receipt names {text[:80]})"
+        elif key == ("data", "path") or key[0] == "inputs":
+            yield key, "FILE"
+        elif key in (("model", "source"), ("data", "tokenizer")):
+            if key[1:] + (text,) != ("tokenizer", "bytes") and not on_hub(text):
+                yield key, "FOLDER"
+        elif found := PLACEHOLDER.search(text):
+            yield key, text.replace(found[0], found[1].upper())[:80]
+
+
+def _texts(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, dict | list):
+        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, (*key, str(part)))

@@ -1,0 +1,71 @@
+"""`gpu-receipts reproduce`: run a receipt's experiment again, and say whether the result is the same."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..receipts import compare, table
+from ..receipts.schema import Origin, Receipt
+from ..receipts.verify import load, published
+from .config import MAX_TOKENS, Config, TrainingConfig
+from .errors import InputError
+from .families import family
+from .harness import succeeded
+from .replay import config_of
+from .run import measure
+from .stand_ins import stand_in
+from .training import TrainingBench
+
+
+def reproduce(source: str, overrides: Sequence[str], allow_commands: bool = False, other_data: bool = False) -> int:
+    old = load(source)
+    if old.evidence != "measured":
+        if old.id not in published() or old.digest != load(old.id).digest:
+            raise InputError(f"{source} is {old.evidence}, with no experiment to run; `list` shows the claims that have one")
+        return stand_in(old, overrides)
+    config = _reading_the_same(config_of(old, overrides), old)
+    if config.family == "command":
+        _show_commands(config, allow_commands)
+
+    def confirm(what: str, expected: str | None, found: str | None) -> None:
+        if expected and found != expected and not other_data:
+            raise InputError(
+                f"not comparable: the hash of {what} is {(found or 'missing')[:12]}, and the receipt's is "
+                f"{expected[:12]}. Give the original, or add --other-data to measure anyway"
+            )
+
+    def confirm_prepared(new: Receipt) -> None:
+        if old.model and new.model:
+            confirm("model.source's weights", old.model.weights_sha256, new.model.weights_sha256)
+        for name, expected in old.data.inputs.items() if old.data else ():
+            confirm(f"inputs.{name}", expected, new.data.inputs.get(name) if new.data else None)
+
+    bench = family(config.family).bench(config)
+    if isinstance(bench, TrainingBench) and old.data and bench.stream.source != "builtin":
+        confirm("the tokens of data.path", old.data.sha256, bench.stream.sha256)
+    origin = Origin(id=old.id, digest=old.digest, relation="rerun")
+    new = measure(config, bench=bench, origin=origin, confirm=confirm_prepared)
+    comparison = compare.compare(old, new)
+    answer, reasons = compare.outcome(comparison)
+    table.show("", compare.render(comparison, ("receipt", "now")), "", table.line(f"Result: {answer}", "bold"))
+    table.show(*(table.line(f"  {reason}") for reason in reasons))
+    return 0 if answer != "differs" and succeeded(new) else 1
+
+
+def _reading_the_same(config: Config[Any], old: Receipt) -> Config[Any]:
+    """Another protocol would read another length of the file, and so get another hash from the same data."""
+    if not (isinstance(config, TrainingConfig) and config.data.path and old.data) or config.data.max_tokens:
+        return config
+    if old.data.tokens == config.tokens_to_read or (old.data.whole and old.data.tokens < config.tokens_to_read):
+        return config
+    values = config.model_dump()
+    values["data"]["max_tokens"] = max(min(old.data.tokens, MAX_TOKENS), 2)
+    return type(config).model_validate(values)
+
+
+def _show_commands(config: Any, allowed: bool) -> None:
+    from .command.launch import described
+
+    table.show(table.line("This receipt runs these commands, as you and in this folder:", "bold"))
+    table.show(*(table.line(f"  {command}") for command in described(config)))
+    if not allowed:
+        raise InputError("nothing was run. If you trust these commands, add --allow-commands")

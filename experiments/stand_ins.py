@@ -1,0 +1,100 @@
+"""`gpu-receipts reproduce ID`: a published claim beside a measurement of our own, on a workload that stands in."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.console import Group
+
+from ..receipts import stats
+from ..receipts.derive import ranked
+from ..receipts.schema import Origin, Receipt
+from ..receipts.table import grid, hardware, line, rate_text, ratio_text, show
+from ..receipts.verify import ratio_of_rates, remarks, spelled
+from .composing import compose
+from .errors import InputError
+from .harness import succeeded
+from .probe import Topic, probe
+from .progress import Progress
+from .run import measure
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Its configs are `stand-in-FAMILY` and, where the GPUs are lacking, `rehearsal-FAMILY`."""
+
+    api: Topic
+    gpu: str
+    """Matches every name that a driver gives the published GPU."""
+    arm: str
+    baselines: tuple[str, ...]
+
+
+STAND_INS = {
+    "amd-opencl-hybrid": StandIn("opencl", "gfx1036|Radeon.* 610M|raphael_mendocino", "hybrid", ("naive",)),
+    "omni-native-training": StandIn("cuda", "RTX 4050 Laptop", "tuned", ("eager",)),
+    # The publisher does not say which schedule the baseline had, so both likely ones are shown.
+    "pipeline-1f1b": StandIn("cuda", "RTX 5090", "1f1b", ("sequential", "gpipe")),
+}
+
+
+def stand_in(claimed: Receipt, overrides: Sequence[str]) -> int:
+    """A ratio that is not met is no failure: the workload is not the publisher's."""
+    if any(word.lstrip("+~").startswith("experiment=") for word in overrides):
+        raise InputError(f"{claimed.id} chooses its own experiment; use `gpu-receipts run` for another")
+    api, needed = STAND_INS[claimed.id].api, claimed.environment.devices[0].count
+    on_cpu = {"device=cpu", "opencl.device=cpu"} & {*overrides}
+    rehearsal = bool(on_cpu) or len(probe(api).gpus) < needed
+    origin = Origin(id=claimed.id, digest=claimed.digest, relation="rehearsal" if rehearsal else "stand-in")
+    config = compose([f"experiment={origin.relation}-{claimed.family}", *overrides])
+    if rehearsal:
+        gpus = f"{needed} {'CUDA' if api == 'cuda' else 'OpenCL'} GPU{'s' * (needed > 1)}"
+        Progress().say(f"The stand-in needs {gpus}. This is a smaller rehearsal on the CPU.")
+    measured = measure(config, origin=origin)
+    show("", side_by_side(claimed, measured))
+    return 0 if succeeded(measured) else 1
+
+
+def side_by_side(claimed: Receipt, measured: Receipt) -> Group:
+    assert claimed.claim and measured.origin
+    plan, claim, kind = STAND_INS[claimed.id], claimed.claim, measured.origin.relation
+    target = claim.ratio if claim.of == "throughput" else ratio_of_rates(claimed) or 0.0
+    arms = {arm.name: arm for arm in measured.arms if ranked(arm)}
+    ours, about = arms.get(plan.arm), "about " * claim.approximate
+
+    def rates(*names: str) -> str:
+        return ", ".join(f"{rate_text(arms[name].rate)} ({name})" for name in names if name in arms)
+
+    ratios, verdicts = [], []
+    for name in plan.baselines:
+        if not ours or name not in arms:
+            verdicts.append(f"Ratio: not measured, as {name if ours else plan.arm} did not run and pass.")
+            continue
+        low, high = stats.interval(ours, arms[name], measured.baseline if arms.get(plan.baselines[0]) else None)
+        ratios.append(f"{ratio_text(stats.rate(ours.samples) / stats.rate(arms[name].samples), (low, high))} over {name}")
+        outcome = "met" if low >= target else "not met" if high < target else "undecided, as it is inside the interval"
+        verdicts.append(f"Ratio of {spelled(target)}, for {plan.arm} over {name}: {outcome}.")
+    theirs, faster = (about + rate_text(arm.rate) for arm in claimed.arms)
+    rows = [
+        ["hardware", hardware(claimed), hardware(measured)],
+        ["workload", "private", f"a {kind}"],
+        ["baseline, tokens/s", theirs, rates(*plan.baselines)],
+        ["optimized, tokens/s", faster, rates(plan.arm)],
+        ["throughput ratio", f"{about}{ratio_text(target)}", ", ".join(ratios)],
+    ]
+    if claim.of != "throughput":
+        gain = ours and ours.projection and ours.projection.speedup
+        here = f"{ratio_text(gain)}, projected for {measured.token_budget:,} tokens" if gain else ""
+        rows.append([f"{claim.of} ratio", f"{about}{claim.ratio:g}x, {claim.evidence}", here])
+    used = {arm.device for arm in measured.arms}
+    same = [d.count for d in measured.environment.devices if d.name in used and re.search(plan.gpu, d.name)]
+    matches = max(same, default=0) == claimed.environment.devices[0].count
+    return Group(
+        line(f"{claimed.id}: the claim of {claim.publisher} beside a {kind}", "bold"),
+        grid(["", "reported", "measured"], rows),
+        line(""),
+        line(f"Hardware: {'matches' if matches else 'does not match'}."),
+        *map(line, verdicts),
+        line(f"A {kind} neither confirms nor refutes the claim, whose model and code are private."),
+        *(line(f"Caveat: {caveat}", "dim") for caveat in [*claimed.limits, *remarks(claimed)]),
+    )

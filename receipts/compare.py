@@ -1,0 +1,209 @@
+"""Two measurements side by side: whether they did the same work, what differs around them, and each arm's change."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Group
+
+from . import stats
+from .derive import ranked
+from .schema import Arm, Receipt
+from .table import RATES, grid, line, rate_text, ratio_text, speedup_text, warnings
+
+Facts = dict[str, Any]
+MAX_SHOWN = 120  # characters of a value that differs
+# Two machines of one kind differ by about this much, and no interval from one of them can know that.
+BETWEEN_MACHINES = 0.10
+
+
+def flatten(value: Any, prefix: str = "") -> Facts:
+    """Nested mappings as dotted keys. Null is the same as absent."""
+    if not isinstance(value, dict):
+        return {} if value is None else {prefix: value}
+    nested = (flatten(item, f"{prefix}.{key}" if prefix else key) for key, item in value.items())
+    return {key: leaf for part in nested for key, leaf in part.items()}
+
+
+def workload(receipt: Receipt) -> Facts:
+    """What is computed. Rates may be ranked only where this is equal."""
+    config, data = receipt.config, receipt.data
+    facts: Facts = {"family": receipt.family, "unit": receipt.unit}
+    if receipt.evidence != "measured":
+        return facts | {receipt.evidence: receipt.id}
+    if receipt.family == "command":  # the baseline's command says what the work is
+        arms, first = config.get("arm"), receipt.baseline or next(iter(receipt.arms), None)
+        command = arms.get(first.name) if first and isinstance(arms, dict) else None
+        return facts | flatten({"baseline": command, "inputs": data and data.inputs})
+    facts |= flatten({key: config.get(key) for key in ("model", "workload")})
+    if receipt.model:
+        facts |= flatten(receipt.model.model_dump(exclude={"flops_per_token"}), "model")
+    # The built-in stream follows from the seed and the vocabulary, however much of it was read.
+    return facts | flatten(data and (data.source if data.source == "builtin" else data.sha256), "data")
+
+
+def hardware(receipt: Receipt) -> Facts:
+    """Memory is left out, as two machines of one kind seldom report the same number of bytes."""
+    found: dict[str, set[str]] = {}
+    for device in receipt.environment.devices:
+        found.setdefault(device.type, set()).add(f"{device.count} x {device.name}")
+    return {kind: ", ".join(sorted(names)) for kind, names in found.items()}
+
+
+def software(receipt: Receipt) -> Facts:
+    return flatten(receipt.environment.model_dump(exclude={"devices"}))
+
+
+def settings(receipt: Receipt, other: Receipt) -> Facts:
+    """The config, less the workload and the arms that only one side has."""
+    config = {key: value for key, value in receipt.config.items() if key not in ("model", "workload")}
+    if isinstance(ours := config.get("arm"), dict) and isinstance(theirs := other.config.get("arm"), dict):
+        config["arm"] = {name: arm for name, arm in ours.items() if name in theirs}
+    return flatten(config)
+
+
+def differences(a: Facts, b: Facts) -> list[str]:
+    def shown(value: Any) -> str:
+        text = value if isinstance(value, str) else "unset" if value is None else json.dumps(value, ensure_ascii=False)
+        return text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}..."
+
+    return [f"{key}: {shown(a.get(key))} -> {shown(b.get(key))}" for key in a | b if a.get(key) != b.get(key)]
+
+
+def ratio(arm: Arm, receipt: Receipt, against: Arm, its_receipt: Receipt) -> tuple[float, float, float]:
+    """One arm's rate over another's, with an interval that covers the drift of whichever run drifted more."""
+    spans = [
+        stats.interval(arm, against, run.baseline if run.baseline and run.baseline.samples else None)
+        for run in (receipt, its_receipt)
+    ]
+    middle = stats.rate(arm.samples) / stats.rate(against.samples)
+    return middle, min(low for low, _ in spans), max(high for _, high in spans)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One arm in two receipts. It has a ratio only where it is ranked in both and the workload is the same."""
+
+    name: str
+    before: Arm | None
+    after: Arm | None
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+
+    @property
+    def result(self) -> str:
+        if self.interval and self.before and self.after:
+            return stats.verdict(*self.interval) + (", unchecked" * (self.before.unchecked or self.after.unchecked))
+        before, after = map(standing, (self.before, self.after))
+        return f"{before} -> {after}" if before != after else "" if before == "ok" else before
+
+    @property
+    def counts(self) -> bool:
+        """Whether the first receipt has a rate to defend."""
+        return self.before is not None and ranked(self.before)
+
+    def regression(self, threshold: float) -> str | None:
+        """Why this is one: the arm is lost, or it is surely slower and by more than `threshold`, a fraction."""
+        if not (self.before and self.counts):
+            return None
+        if not (self.ratio and self.interval and self.after):
+            return f"{self.name} went from {self.result.replace('->', 'to')}"
+        if self.after.unchecked and not self.before.unchecked:
+            return f"{self.name} no longer gives evidence of parity"
+        if self.interval[1] < 1 and self.ratio < 1 - threshold:
+            return f"{self.name} is {1 - self.ratio:.1%} slower"
+        return None
+
+
+def standing(arm: Arm | None) -> str:
+    return "absent" if arm is None else arm.status if arm.status != "ok" or ranked(arm) else "unranked"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Receipt
+    after: Receipt
+    changes: list[Change]
+    differences: dict[str, list[str]]
+    """Under `workload`, `hardware`, `software` and `config`."""
+
+
+def compare(before: Receipt, after: Receipt) -> Comparison:
+    found = {part.__name__: differences(part(before), part(after)) for part in (workload, hardware, software)}
+    found["config"] = differences(settings(before, after), settings(after, before))
+    old, new = ({arm.name: arm for arm in receipt.arms} for receipt in (before, after))
+    changes = []
+    for name in old | new:
+        a, b = old.get(name), new.get(name)
+        if a and b and ranked(a) and ranked(b) and not found["workload"]:
+            middle, low, high = ratio(b, after, a, before)
+            changes.append(Change(name, a, b, middle, (low, high)))
+        else:
+            changes.append(Change(name, a, b))
+    return Comparison(before, after, changes, found)
+
+
+def regressions(comparison: Comparison, threshold: float) -> list[str]:
+    found = [reason for change in comparison.changes if (reason := change.regression(threshold))]
+    return found + ["the second run is incomplete"] * (not comparison.after.complete)
+
+
+def outcome(comparison: Comparison) -> tuple[str, list[str]]:
+    """What a rerun says of its original: reproduced, differs or not comparable, and why."""
+    found = comparison.differences
+    obstacles = [f"The {part} differs." for part in ("workload", "hardware") if found[part]]
+    # Another protocol, another choice of arms or another way to name the same device measures the same thing.
+    harmless = ("protocol.", "arms:", "data.", "device:", "opencl.device:", "token_budget:")
+    obstacles += [f"A setting differs: {text}" for text in found["config"] if not text.startswith(harmless)]
+    both = [(change, change.before, change.after) for change in comparison.changes if change.before and change.after]
+    obstacles += [
+        f"{change.name} ran on {old.device}, and now on {new.device}."
+        for change, old, new in both
+        if old.device and new.device and old.device != new.device and not found["hardware"]
+    ]
+    if obstacles:
+        return "not comparable", obstacles
+    reasons, remarks = [], []
+    for change, old, new in both:
+        if standing(old) != standing(new):
+            (remarks if "unsupported" in (old.status, new.status) else reasons).append(f"{old.name}: {change.result}")
+        elif old.unchecked != new.unchecked:
+            reasons.append(f"{old.name}: only one of the runs has evidence of parity")
+        elif (a := old.speedup_interval) and (b := new.speedup_interval) and (a[1] < b[0] or b[1] < a[0]):
+            reasons.append(f"{old.name}: the speed-up was {speedup_text(old)}, and is {speedup_text(new)}")
+        elif (span := change.interval) and (span[0] > 1 + BETWEEN_MACHINES or span[1] < 1 / (1 + BETWEEN_MACHINES)):
+            reasons.append(f"{old.name}: the rate is {ratio_text(change.ratio, span)} what it was")
+    if reasons:
+        return "differs", reasons + remarks
+    remarks += [f"{change.name} was not run again." for change in comparison.changes if not change.after]
+    # A baseline alone says nothing about the speed-ups that the receipt is there to show.
+    claims = [change for change in comparison.changes if change.counts]
+    claims = [change for change in claims if change.before is not comparison.before.baseline] or claims
+    compared = [change.name for change in claims if change.ratio]
+    if not compared:
+        return "not comparable", ["No arm whose speed the receipt shows has passed in both runs.", *remarks]
+    return "reproduced", [f"Within their intervals: {', '.join(compared)}.", *remarks]
+
+
+def render(comparison: Comparison, labels: tuple[str, str] = ("A", "B")) -> Group:
+    receipts = dict(zip(labels, (comparison.before, comparison.after), strict=True))
+    rates = [f"{RATES[receipt.unit]}, {label}" for label, receipt in receipts.items()]
+    rows = [
+        [
+            change.name,
+            *(rate_text(arm and arm.rate) for arm in (change.before, change.after)),
+            ratio_text(change.ratio, change.interval),
+            change.result,
+            *(speedup_text(arm) if arm else "" for arm in (change.before, change.after)),
+        ]
+        for change in comparison.changes
+    ]
+    headings = ["arm", *rates, "change", "result", *(f"speed-up, {label}" for label in labels)]
+    parts: list[Any] = [line(f"{label}: {r.id}, {r.evidence}", "bold") for label, r in receipts.items()]
+    parts += [grid(headings, rows, right=rates), line("")]
+    for part, found in comparison.differences.items():
+        parts.append(line(f"{part.capitalize()}: {'differs' if found else 'the same'}"))
+        parts += [line(f"  {difference}") for difference in found]
+    for label, receipt in receipts.items():
+        parts += [line(f"Warning, {label}: {warning}", "yellow") for warning in warnings(receipt)]
+    return Group(*parts)

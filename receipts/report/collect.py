@@ -1,0 +1,66 @@
+"""The receipts that a report is given, verified."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..schema import Receipt
+from ..store import ReceiptError
+from ..verify import examine, published
+
+FILES_FOR_A_PROCESS = 50
+
+
+@dataclass
+class Collection:
+    receipts: list[Receipt] = field(default_factory=list)
+    """Without their tensor sketches, which a report has no use for once they have been checked."""
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+    """Each file, and why."""
+    status: int = 0
+    """1 if one of them did not verify, and 2 if one could not be read."""
+
+
+def collect(sources: Sequence[str]) -> Collection:
+    """From files, published ids, and the `*.json` anywhere under folders. A receipt given twice counts once."""
+    collection, files = Collection(), list[str]()
+    for source in sources:
+        if source in published() or not Path(source).is_dir():
+            files.append(source)
+        elif found := [str(p) for p in sorted(Path(source).rglob("*.[jJ][sS][oO][nN]")) if _may_be_a_receipt(p)]:
+            files += found
+        else:
+            collection.left_out.append((source, "holds no *.json"))
+            collection.status = 2
+    if (processes := min(len(files) // FILES_FOR_A_PROCESS, os.cpu_count() or 1, 16)) > 1:
+        with ProcessPoolExecutor(processes) as pool:
+            results = list(pool.map(_read, files, chunksize=16))
+    else:
+        results = list(map(_read, files))
+    distinct = {}
+    for file, result in zip(files, results, strict=True):
+        if isinstance(result, Receipt):
+            distinct[result.digest] = result
+        else:
+            collection.status = max(collection.status, result[0])
+            collection.left_out.append((file, result[1]))
+    collection.receipts = list(distinct.values())
+    return collection
+
+
+def _may_be_a_receipt(path: Path) -> bool:
+    return path.is_file() and not path.name.endswith(".schema.json")
+
+
+def _read(source: str) -> Receipt | tuple[int, str]:
+    try:
+        receipt, problems = examine(source)
+    except ReceiptError as error:
+        return 2, str(error)
+    if problems:
+        return 1, f"does not verify: {problems[0][:300]}"
+    for evidence in filter(None, [receipt.reference, *(arm.parity for arm in receipt.arms)]):
+        evidence.gradients = evidence.update = evidence.optimizer = {}
+    return receipt

@@ -1,0 +1,54 @@
+"""The parts of an arm's `details` that a report draws. The schema leaves them open, so they are checked here."""
+
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..schema import Arm, Count, Positive, Seconds
+
+MAX_EVENTS = 20_000
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Timeline(Part):
+    seconds: Positive
+    events: Annotated[list[tuple[Count, str, Count | None, Count | None, Seconds, Seconds]], Field(max_length=MAX_EVENTS)]
+    """Rank, kind, stage, micro-batch, start and end."""
+
+
+class Bubble(Part):
+    measured: float
+    ideal: float | None = None
+
+
+class Split(Part):
+    opencl: Share
+    cpu: Annotated[float, Field(ge=-1e-9, le=1)]
+
+
+class Step(Part):
+    devices: Count
+    schedule: str
+    tokens_per_s: Positive
+    speedup: Positive
+    measured_tokens_per_s: Positive | None = None
+
+
+class Scaling(Part):
+    formula: str
+    rows: list[Step]
+
+
+PartType = TypeVar("PartType", bound=Part)
+
+
+def read(kind: type[PartType], arm: Arm, key: str) -> PartType | None:
+    """None where the arm has no such part, or has something else under its key."""
+    try:
+        return kind.model_validate(arm.details[key]) if key in arm.details else None
+    except ValidationError:
+        return None

@@ -1,0 +1,65 @@
+"""What every kind of report says of its receipts, as plain text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import table
+from ..ranking import by_workload, job_label
+from ..schema import Receipt
+from ..verify import remarks
+
+TITLE = "GPU receipts"
+EVIDENCE = {
+    "measured": "timed in the run, and verified against its raw samples",
+    "projected": "computed from a formula, and not timed",
+    "reported": "someone else's claim",
+}
+APART = "Each workload stands alone: rates of different workloads cannot be ranked."
+
+
+def workloads(receipts: Sequence[Receipt]) -> list[list[Receipt]]:
+    """Measurements first, and the newest of them first."""
+    newest = sorted(receipts, key=lambda receipt: receipt.created, reverse=True)
+    return by_workload(sorted(newest, key=lambda receipt: receipt.evidence != "measured"))
+
+
+def sweeps(receipts: Sequence[Receipt]) -> dict[str, list[Receipt]]:
+    """The finished jobs of each sweep, in order."""
+    found: dict[str, dict[int, Receipt]] = {}
+    for receipt in receipts:
+        if receipt.sweep and receipt.complete:
+            found.setdefault(receipt.sweep.id, {})[receipt.sweep.job] = receipt
+    return {name: [jobs[number] for number in sorted(jobs)] for name, jobs in found.items()}
+
+
+def workload_title(receipt: Receipt) -> str:
+    if receipt.evidence != "measured":
+        return f"{receipt.id}, as {receipt.evidence}"
+    model, workload, arms = (receipt.config.get(key) for key in ("model", "workload", "arm"))
+    parts = []
+    if isinstance(model, dict):
+        parts.append(str(model.get("name") or model.get("source")))
+    if isinstance(workload, dict):
+        parts.append(f"{workload.get('batch_size')} x {workload.get('seq_len')} tokens a step")
+    if receipt.family == "command" and isinstance(arms, dict) and receipt.arms:
+        arm = arms.get((receipt.baseline or receipt.arms[0]).name)
+        if isinstance(arm, dict) and isinstance(argv := arm.get("argv"), list):
+            parts.append(" ".join(str(word).rpartition("/")[2] for word in argv[:2] if word != "{python}"))
+    elif receipt.data:
+        data = receipt.data
+        parts.append("built-in data" if data.source == "builtin" else f"{data.source} data {data.sha256[:8]}")
+    return f"{receipt.family}: {', '.join(parts)}"[:200]
+
+
+def subtitle(receipt: Receipt) -> str:
+    date = receipt.created[:10] if receipt.evidence == "measured" else ""
+    return ", ".join(filter(None, [table.hardware(receipt), date, job_label(receipt)]))
+
+
+def notes(receipt: Receipt) -> list[str]:
+    return table.notes(receipt) + remarks(receipt)
+
+
+def left_out(files: Sequence[tuple[str, str]]) -> list[str]:
+    """By name alone, as a report is made to be shared."""
+    return [f"{Path(file).name} {why}" for file, why in files]

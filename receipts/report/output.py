@@ -1,0 +1,44 @@
+"""A report's format follows from the name of its file."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..store import ReceiptError
+from .collect import Collection
+from .markdown import document
+from .page import page
+from .sheet import sheet
+
+MAX_IN_A_PICTURE = 12
+
+
+def writer(out: str) -> Callable[[Collection], bytes]:
+    """Raises ReceiptError for a name that says no format, before any receipt is read."""
+    kind = Path(out).suffix.lower()[1:]
+    formats: dict[str, Callable[[Collection], bytes]] = {
+        "html": lambda found: page(found.receipts, found.left_out).encode(),
+        "md": lambda found: document(found.receipts, found.left_out).encode(),
+        "csv": lambda found: sheet(found.receipts).encode(),
+        "svg": lambda found: _picture(found, "svg"),
+        "png": lambda found: _picture(found, "png"),
+    }
+    if kind not in formats:
+        raise ReceiptError(f"--out: expected a name that ends in .{', .'.join(formats)}, found {out}")
+    return formats[kind]
+
+
+def write(out: str, content: bytes) -> None:
+    path = Path(out).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise ReceiptError(f"--out: cannot write {out}: {error.strerror}") from None
+
+
+def _picture(found: Collection, kind: str) -> bytes:
+    if len(found.receipts) > MAX_IN_A_PICTURE:
+        raise ReceiptError(f"a picture holds up to {MAX_IN_A_PICTURE} receipts, found {len(found.receipts)}; use .html")
+    from .picture import picture
+
+    return picture(found.receipts, kind)
