@@ -58,6 +58,13 @@ class Batch:
             positions = index - (index * starts).cummax(dim=1).values
         return cls(ids, targets, positions, tokens, int((targets != IGNORE).sum()))
 
+    def check_ids(self, vocab: int) -> None:
+        """On a GPU, an id outside the vocabulary would end the process or train on the wrong row."""
+        for kind, values in (("token id", self.ids.numpy()), ("label", self.targets.numpy())):
+            outside = (values >= vocab) | ((values < 0) & ((values != IGNORE) | (kind == "token id")))
+            if outside.any():
+                raise ValueError(f"{kind} {values[outside][0]} is outside the vocabulary of {vocab}")
+
     def padded_to(self, sequences: int, length: int) -> "Batch":
         """The same training in a larger shape. Padding continues each sequence's last document and predicts nothing."""
         room = 0, length - self.ids.shape[1], 0, sequences - len(self.ids)

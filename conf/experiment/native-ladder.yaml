@@ -3,4 +3,5 @@ defaults:
   - native
   - _self_
 
-arms: [eager, tf32, bf16, fused-adamw, compact, compiled, graph, fused-loss, flat-adamw, kernels, epilogue, overlap, tuned]
+arms: [eager, tf32, bf16, fused-adamw, compact, compiled, graph, fused-loss, flat-adamw, kernels, epilogue, attention,
+       overlap, mixed-residual, tuned]

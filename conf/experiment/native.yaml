@@ -15,12 +15,16 @@ arm:
   flat-adamw: {extends: fused-loss, optimizer: flat}
   kernels: {extends: flat-adamw, compile: false, kernels: [accumulate, norm, rope, swiglu]}
   epilogue: {extends: kernels, kernels: [accumulate, norm, rope, swiglu, epilogue]}
-  overlap: {extends: epilogue, kernels: [accumulate, norm, rope, swiglu, epilogue, overlap]}
+  attention: {extends: epilogue, kernels: [accumulate, norm, rope, swiglu, epilogue, attention]}
+  overlap: {extends: attention, kernels: [accumulate, norm, rope, swiglu, epilogue, attention, overlap]}
+  mixed-residual: {extends: overlap, residual: mixed}
 
   tuned: {tuned: true}
   tuned-fp8: {extends: tuned, precision: fp8}
+  tuned-checkpoint: {extends: tuned, checkpoint: true}
 
   hf-compile: {role: peer, peer: compile}
   hf-graphs: {role: peer, peer: graphs}
   hf-liger: {role: peer, peer: liger}
   hf-float8: {role: peer, peer: float8}
+  zero-offload: {role: peer, peer: offload}

@@ -10,7 +10,8 @@ from ..config import TrainingArm, TrainingConfig
 from ..families import Family
 from ..training import TrainingBench
 
-Peer = Literal["compile", "graphs", "liger", "float8"]
+Peer = Literal["compile", "graphs", "liger", "float8", "offload"]
+FIXED_PRECISIONS: dict[str, Precision] = {"float8": "fp8", "offload": "bf16"}
 
 
 class NativeArm(TrainingArm):
@@ -43,7 +44,8 @@ class NativeArm(TrainingArm):
             stated = {*self.switches(), *(["tuned"] if self.tuned else [])}
             if ours := stated - {"precision", "checkpoint", "micro_batch"}:
                 raise ValueError(f"a peer takes precision, checkpoint and micro_batch, not {min(ours)}")
-            if self.precision == "tf32" or (self.precision and (self.precision == "fp8") != (self.peer == "float8")):
+            allowed = [FIXED_PRECISIONS[self.peer]] if self.peer in FIXED_PRECISIONS else ["fp32", "bf16"]
+            if self.precision and self.precision not in allowed:
                 raise ValueError(f"the {self.peer} peer does not run in {self.precision}")
         elif not self.tuned:
             StepOptions(**self.switches())

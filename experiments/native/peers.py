@@ -1,52 +1,34 @@
 """What a user would pick instead: Transformers through accelerate, with fused AdamW, each way at its best."""
 
-import importlib
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from ...optim.batch import Batch
 from ...optim.errors import Unsupported
 from ...optim.native import support
-from ...optim.native.choose import BACKENDS, fastest_attention
+from ...optim.native.choose import fastest_attention
 from ...optim.native.loss import cross_entropy
 from ...optim.native.networks import named_parameters, require_packing
 from ...optim.native.optimizer import decay_groups
 from ...optim.native.options import Precision
 from ...optim.trainer import Trainer
-from ..errors import first_line
 from ..job import Job, Subject
 from ..meters import meter_for
+from . import FIXED_PRECISIONS
+from .feeding import MicroBatches, WithLoss, optional
+from .offload import Offload
 from .runner import details
-
-
-class WithLoss(nn.Module):
-    """Returns the loss alone: accelerate would copy returned logits to fp32, which no tuned script pays for."""
-
-    def __init__(self, model: Any, own_loss: bool) -> None:
-        super().__init__()
-        self.model, self.own_loss = model, own_loss
-        self.loss: Callable[[Tensor, Tensor, Tensor], Tensor] = cross_entropy
-
-    def forward(self, ids: Tensor, targets: Tensor, count: Tensor, positions: Tensor | None = None) -> Tensor:
-        inputs = {"input_ids": ids, "use_cache": False} | ({} if positions is None else {"position_ids": positions})
-        if self.own_loss:
-            return self.model(**inputs, labels=ids, shift_labels=targets, num_items_in_batch=count).loss
-        return self.loss(self.model(**inputs).logits, targets, 1 / count)
 
 
 class Peer(Trainer):
     def __init__(self, job: Job, module: WithLoss, bf16: bool, attention: str | None) -> None:
-        self._device, self._settings, self._attention = job.device, job.adamw, attention
-        self._model, self._micro_batch = module.model, job.arm.micro_batch
-        self._graphs, self._padded = job.arm.peer == "graphs", bool(job.arm.padded)
-        if self._padded:
-            self._micro_batch = self._micro_batch or job.config.workload.batch_size
+        self._device, self._settings, self._model = job.device, job.adamw, module.model
+        self._feed, self._graphs = MicroBatches(job, attention), job.arm.peer == "graphs"
         self._accelerator = Accelerator(
             mixed_precision="bf16" if bf16 else "no", cpu=job.device.type == "cpu", device_placement=False
         )
@@ -85,19 +67,15 @@ class Peer(Trainer):
             torch.cuda.synchronize(self._device)
 
     def _backward(self, batch: Batch) -> Tensor:
-        batch = batch.unpacked() if self._padded else batch
-        inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
-        inputs = (inputs.pin_memory() if self._device.type == "cuda" else inputs).to(self._device, non_blocking=True)
-        count = torch.full((), float(max(batch.target_count, 1)), device=self._device)
-        parts, total = inputs.split(self._micro_batch or len(batch.ids), dim=1), torch.zeros_like(count)
+        parts, total = self._feed.split(batch), torch.zeros((), device=self._device)
         if self._graphs and len(parts) > 1:  # a replay overwrites the last one's gradients, so they need a home
             for parameter in self._model.parameters():
                 parameter.grad = torch.zeros_like(parameter)
-        with sdpa_kernel(BACKENDS[self._attention]) if self._attention else nullcontext():
-            for ids, targets, *positions in parts:
+        with self._feed.attention():
+            for part in parts:
                 if self._graphs:
                     torch.compiler.cudagraph_mark_step_begin()
-                loss = self._forward(ids, targets, count, *positions)
+                loss = self._forward(*part)
                 self._accelerator.backward(loss)
                 total += loss.detach()
         return total
@@ -115,15 +93,16 @@ def build_peer(job: Job) -> Subject:
     has_bf16 = (
         support.holds(support.require_precision, "bf16", device) if device.type == "cuda" else support.cpu_has_bf16()
     )
-    precision: Precision = job.arm.precision or ("fp8" if kind == "float8" else "bf16" if has_bf16 else "fp32")
+    precision: Precision = job.arm.precision or FIXED_PRECISIONS.get(kind) or ("bf16" if has_bf16 else "fp32")
     support.require_precision(precision, device)
-    if kind in ("graphs", "liger"):
-        support.require_cuda({"graphs": "reduce-overhead", "liger": "Liger"}[kind], device)
+    if kind in ("graphs", "liger", "offload"):
+        support.require_cuda({"graphs": "reduce-overhead", "liger": "Liger", "offload": "ZeRO-Offload"}[kind], device)
     support.require_compiler(device)
     if kind == "liger":
         _patch_with_liger(job.description["model_type"])
-    model = job.transformers_model(device)
-    module, features = WithLoss(model, own_loss=kind == "liger"), [f"precision={precision}", "fused AdamW"]
+    model = job.transformers_model(torch.device("cpu") if kind == "offload" else device)
+    module = WithLoss(model, own_loss=kind == "liger")
+    features = [f"precision={precision}", "ZeRO-2 with AdamW on the CPU" if kind == "offload" else "fused AdamW"]
     attention = None
     if workload.documents == "isolated" and not job.arm.padded:
         require_packing(model)
@@ -138,24 +117,17 @@ def build_peer(job: Job) -> Subject:
     if kind == "float8":
         _convert_to_float8(model)
         features.append("torchao float8, tensor-wise")
-    if kind in ("compile", "float8"):
+    if kind in ("compile", "float8", "offload"):
         _compile_blocks(module)
     features.append({"graphs": "whole model, reduce-overhead", "liger": "Liger"}.get(kind, "blocks and loss compiled"))
     return Subject(
-        Peer(job, module, precision != "fp32", attention),
+        Offload(job, module, attention) if kind == "offload" else Peer(job, module, precision != "fp32", attention),
         precision,
         meter_for(device),
         features,
         confirm=lambda: None if kind == "liger" else support.require_compiled(graphs=kind == "graphs"),
         details=lambda: details(job, job.arm.micro_batch, attention),
     )
-
-
-def _optional(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except Exception as error:  # a broken install can raise anything
-        raise Unsupported(f"{package} does not import ({first_line(error)}); run: pip install {package}") from None
 
 
 def _drop_causal_mask(model: Any) -> None:
@@ -181,7 +153,7 @@ def _compile_blocks(module: WithLoss) -> None:
 
 
 def _patch_with_liger(model_type: str) -> None:
-    patches = _optional("liger_kernel.transformers.monkey_patch", "liger-kernel").MODEL_TYPE_TO_APPLY_LIGER_FN
+    patches = optional("liger_kernel.transformers.monkey_patch", "liger-kernel").MODEL_TYPE_TO_APPLY_LIGER_FN
     if model_type not in patches:
         raise Unsupported(f"Liger has no kernels for the architecture {model_type}")
     patches[model_type]()
@@ -189,7 +161,7 @@ def _patch_with_liger(model_type: str) -> None:
 
 def _convert_to_float8(model: Any) -> None:
     """torchao's fastest recipe on every linear layer but the output layer, as its guide advises."""
-    float8, head = _optional("torchao.float8", "torchao"), model.get_output_embeddings()
+    float8, head = optional("torchao.float8", "torchao"), model.get_output_embeddings()
 
     def suits(layer: nn.Module, name: str) -> bool:
         return isinstance(layer, nn.Linear) and layer is not head and not any(size % 16 for size in layer.weight.shape)

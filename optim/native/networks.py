@@ -28,6 +28,7 @@ Pick = Callable[[Tensor], Tensor | None]
 
 class Network(ABC):
     module: nn.Module
+    vocab: int
     attention: str | None = None
     """The attention back end that was measured to be fastest, once a batch has run."""
 
@@ -57,6 +58,7 @@ class TransformersNetwork(Network):
 
     def __init__(self, model: Any, options: StepOptions, device: torch.device) -> None:
         self.module = model.to(device, torch.float32).train()
+        self.vocab = model.config.get_text_config().vocab_size
         self._autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=options.low_precision)
         if options.checkpoint:
             if not model.supports_gradient_checkpointing:
@@ -136,6 +138,7 @@ class CompactNetwork(Network):
                 recompute=options.checkpoint,
             )
         self.module.load(weights)
+        self.vocab = spec.vocab
         self._cross_entropy = cross_entropy
         if options.compile:
             for block in self.module.blocks:

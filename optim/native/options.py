@@ -1,7 +1,8 @@
 """The switches of a training step. Imports no torch, so a config can be checked before any device is touched."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Precision = Literal["fp32", "tf32", "bf16", "fp8"]
 ModelKind = Literal["transformers", "compact"]
@@ -66,3 +67,21 @@ class StepOptions:
         if self.kernels:
             changed["kernels"] = f"[{','.join(self.kernels)}]"
         return [f"{name}={str(value).lower()}" for name, value in changed.items()]
+
+    @classmethod
+    def from_features(cls, features: Iterable[str]) -> "StepOptions":
+        """The inverse of `features`."""
+        values: dict[str, Any] = {}
+        for feature in features:
+            match feature.partition("="):
+                case "precision" | "model" | "optimizer" | "loss" | "residual" as name, _, word:
+                    values[name] = word
+                case "compile" | "graph" | "checkpoint" as name, _, "true":
+                    values[name] = True
+                case "kernels", _, words:
+                    values["kernels"] = tuple(words.strip("[]").split(","))
+                case "micro_batch", _, digits if digits.isdecimal():
+                    values["micro_batch"] = int(digits)
+                case _:
+                    raise ValueError(f"{feature[:80]!r} is not a switch of the training step")
+        return cls(**values)

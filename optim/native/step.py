@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from .graph import Graphed
 from .networks import CompactNetwork, Network, TransformersNetwork
 from .optimizer import FlatAdamW, Optimizer, TorchAdamW
 from .options import StepOptions
+from .winner import read_winner
 
 
 class TrainStep(Trainer):
-    """Forward, backward, clipping and AdamW on one device. Build it with `from_transformers` or `from_weights`.
+    """Forward, backward, clipping and AdamW on one device. Build it with one of the `from_` methods.
 
     Batches may differ in shape. A compiled or graphed step pads each to the largest shape that it has seen, so a
     short last batch costs no compile and trains exactly as it would unpadded.
@@ -37,6 +39,24 @@ class TrainStep(Trainer):
         self._inputs = torch.empty(0, 0, 0, dtype=torch.int64, device=device)  # ids, targets, perhaps positions
         self._scale = torch.zeros((), device=device)
         self._graphed: Graphed | None = None
+
+    @classmethod
+    def from_receipt(
+        cls,
+        model: Any,
+        receipt: str | Path,
+        arm: str | None = None,
+        settings: AdamWSettings | None = None,
+        device: torch.device | str | None = None,
+    ) -> "TrainStep":
+        """The step that won in a native receipt, or that of the named arm, for a Transformers model.
+
+        `settings` defaults to the receipt's optimizer, and `device` to the current GPU if the arm ran on one.
+        """
+        winner = read_winner(receipt, arm)
+        if device is None and winner.on_gpu and model.device.type == "cpu" and torch.cuda.is_available():
+            device = "cuda"
+        return cls.from_transformers(model, winner.options, settings or winner.settings, device)
 
     @classmethod
     def from_transformers(
@@ -112,6 +132,14 @@ class TrainStep(Trainer):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def copy_to(self, model: Any) -> Any:
+        """Hand the trained weights back to a Transformers model, in its own dtype and on its own device."""
+        weights, parameters = self.weights(), dict(model.named_parameters())
+        _check_shapes(parameters, weights, "this step")
+        for name, parameter in parameters.items():
+            parameter.detach().copy_(weights[name])
+        return model
+
     def state_dict(self) -> dict[str, Any]:
         """A copy on the CPU, under Transformers' names. A step with any other options can load it."""
         parts = {"weights": self.weights(), **self._moments()}
@@ -122,9 +150,7 @@ class TrainStep(Trainer):
         """Checks every name and shape first, so a state that does not fit changes nothing."""
         moments = self._moments() if state["steps"] else {}
         for part, views in {"weights": self.weights(), **moments}.items():
-            for name, view in views.items():
-                if name not in state.get(part, ()) or state[part][name].shape != view.shape:
-                    raise ValueError(f"expected {name} of shape {list(view.shape)} in the state's {part}")
+            _check_shapes(views, state.get(part, {}), f"the state's {part}")
         for name, view in self.weights().items():
             view.copy_(state["weights"][name])
         self.steps = state["steps"]
@@ -139,6 +165,7 @@ class TrainStep(Trainer):
         return {"exp_avg": self.network.named(means.get), "exp_avg_sq": self.network.named(squares.get)}
 
     def _upload(self, batch: Batch) -> None:
+        batch.check_ids(self.network.vocab)
         sequences, length = batch.ids.shape
         if self.options.graph or self.options.compile:
             sequences, length = max(sequences, self._inputs.shape[1]), max(length, self._inputs.shape[2])
@@ -175,6 +202,14 @@ class TrainStep(Trainer):
                 yield
         finally:
             torch.set_float32_matmul_precision(before)
+
+
+def _check_shapes(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], where: str) -> None:
+    for name, tensor in wanted.items():
+        if name not in found or found[name].shape != tensor.shape:
+            raise ValueError(f"expected {name} of shape {list(tensor.shape)} in {where}")
+    if extra := [name for name in found if name not in wanted]:
+        raise ValueError(f"found {extra[0]} in {where}, and there is no such weight to take it")
 
 
 def _indexed(device: torch.device | str) -> torch.device:

@@ -1,0 +1,10 @@
+# @package _global_
+# Documents packed into full rows, against the same documents padded to a row each. Both count real tokens.
+defaults:
+  - native
+  - _self_
+
+arms: [padded, tuned]
+arm:
+  padded: {role: baseline, tuned: true, padded: true}
+workload: {documents: isolated}

@@ -1,0 +1,57 @@
+"""What the peers share: a Transformers model that returns its loss, and the micro-batches that it takes."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+
+from ...optim.batch import Batch
+from ...optim.errors import Unsupported
+from ...optim.native.choose import BACKENDS
+from ...optim.native.loss import cross_entropy
+from ..errors import first_line
+from ..job import Job
+
+
+class WithLoss(nn.Module):
+    """Returns the loss alone: accelerate would copy returned logits to fp32, which no tuned script pays for."""
+
+    def __init__(self, model: Any, own_loss: bool) -> None:
+        super().__init__()
+        self.model, self.own_loss = model, own_loss
+        self.loss: Callable[[Tensor, Tensor, Tensor], Tensor] = cross_entropy
+
+    def forward(self, ids: Tensor, targets: Tensor, count: Tensor, positions: Tensor | None = None) -> Tensor:
+        inputs = {"input_ids": ids, "use_cache": False} | ({} if positions is None else {"position_ids": positions})
+        if self.own_loss:
+            return self.model(**inputs, labels=ids, shift_labels=targets, num_items_in_batch=count).loss
+        return self.loss(self.model(**inputs).logits, targets, 1 / count)
+
+
+class MicroBatches:
+    def __init__(self, job: Job, attention: str | None) -> None:
+        self._device, self._padded, self._attention = job.device, bool(job.arm.padded), attention
+        self._size = job.arm.micro_batch or job.config.workload.batch_size
+
+    def split(self, batch: Batch) -> list[tuple[Tensor, ...]]:
+        """The arguments of `WithLoss` for each micro-batch, on the device."""
+        batch = batch.unpacked() if self._padded else batch
+        inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
+        inputs = (inputs.pin_memory() if self._device.type == "cuda" else inputs).to(self._device, non_blocking=True)
+        count = torch.full((), float(max(batch.target_count, 1)), device=self._device)
+        return [(ids, targets, count, *positions) for ids, targets, *positions in inputs.split(self._size, dim=1)]
+
+    def attention(self) -> AbstractContextManager[Any]:
+        return sdpa_kernel(BACKENDS[self._attention]) if self._attention else nullcontext()
+
+
+def optional(module: str, packages: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # a broken install can raise anything
+        name = packages.split()[0]
+        raise Unsupported(f"{name} does not import ({first_line(error)}); run: pip install {packages}") from None

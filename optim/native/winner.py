@@ -1,0 +1,62 @@
+"""Read the switches of the fastest step in a receipt. Checking the rest of it is for `gpu-receipts verify`."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..trainer import AdamWSettings
+from .options import StepOptions
+
+MAX_BYTES = 32 * 2**20
+NEWEST_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Winner:
+    options: StepOptions
+    settings: AdamWSettings
+    on_gpu: bool
+
+
+def read_winner(path: str | Path, arm: str | None = None) -> Winner:
+    """The fastest ranked arm that is a `TrainStep`, or the named one. Raises ValueError where there is none."""
+    with Path(path).open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a receipt")
+    try:
+        return _winner(json.loads(content), arm)
+    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a whole receipt ({error!r:.100}); see gpu-receipts verify") from None
+
+
+def _winner(receipt: dict[str, Any], name: str | None) -> Winner:
+    if receipt["schema_version"] > NEWEST_FORMAT:
+        raise ValueError(f"the receipt has format version {receipt['schema_version']}; upgrade gpu-receipts")
+    if (receipt["family"], receipt["evidence"]) != ("native", "measured"):
+        raise ValueError(f"expected a measured native receipt, found a {receipt['evidence']} {receipt['family']} one")
+    config = receipt["config"]
+    passed = [arm for arm in receipt["arms"] if arm["status"] == "ok" and arm["parity"]["passed"] and not _spilled(arm)]
+    passed.sort(key=lambda arm: -arm["tokens_per_s"])
+    steps = [arm for arm in passed if not config["arm"][arm["name"]].keys() & {"peer", "factory", "padded"}]
+    chosen = next((arm for arm in steps if name in (None, arm["name"])), None)
+    if chosen is None:
+        names = ", ".join(repr(arm["name"]) for arm in steps) or "none"
+        wanted = "an arm" if name is None else f"{name!r} to be an arm"
+        raise ValueError(
+            f"expected {wanted} that passed parity and is a training step of ours; the receipt has {names}"
+        )
+    if name is None and chosen is not passed[0]:
+        message = f"{passed[0]['name']!r} was faster, and is not a step of this library; taking {chosen['name']!r}"
+        warnings.warn(message, stacklevel=4)
+    workload = config["workload"]
+    beta1, beta2 = map(float, workload["betas"])
+    settings = AdamWSettings((beta1, beta2), *(float(workload[k]) for k in ("eps", "weight_decay", "max_grad_norm")))
+    on_gpu = any(device["type"] == "gpu" for device in receipt["environment"]["devices"])
+    return Winner(StepOptions.from_features(chosen["features"]), settings, on_gpu)
+
+
+def _spilled(arm: dict[str, Any]) -> bool:
+    return (arm.get("peak_memory_bytes") or 0) > (arm.get("device_memory_bytes") or float("inf"))
