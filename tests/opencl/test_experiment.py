@@ -22,7 +22,7 @@ def run(tmp_path_factory):
         "run",
         "experiment=hybrid",
         *QUICK,
-        *SMALL,
+        SMALL,
         *arms,
         "opencl.device=cpu",
         "opencl.limits=radeon-610m",
