@@ -1,6 +1,7 @@
 """The `gpu-receipts` command. Each subcommand imports only what it needs."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,12 +10,14 @@ from importlib.metadata import version
 from ..receipts.store import ReceiptError
 from ..receipts.table import printable
 from ..receipts.verify import examine, load, remarks
-from .errors import InputError
+from .errors import InputError, first_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 an arm or a check failed, 2 bad usage or input, 130 interrupted."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an arm's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if argv[:1] == ["run"]:  # the rest of the line is Hydra's
             from .run import run
@@ -26,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.command(arguments)
     except (InputError, ReceiptError) as error:
         _complain(error)
+        return 2
+    except MemoryError as error:
+        _complain(f"the model or data is too large to prepare on this machine: {first_line(error)}")
         return 2
     except KeyboardInterrupt:
         return 130
@@ -98,14 +104,14 @@ def _reproduce(arguments: argparse.Namespace) -> int:
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    from ..receipts.compare import compare, regressions, render
+    from ..receipts.compare import compare, regressions, render, undecided
     from ..receipts.table import line, show
 
     before, after = load(arguments.before), load(arguments.after)
     if stated := [receipt for receipt in (before, after) if receipt.evidence != "measured"]:
         raise InputError(f"{stated[0].id} is {stated[0].evidence}, with no samples to compare; try `reproduce`")
     comparison = compare(before, after)
-    if found := comparison.differences["workload"]:
+    if found := comparison.other_work:
         more = f"; and {len(found) - 4} more" * (len(found) > 4)
         raise InputError(f"these are different workloads, which cannot be ranked: {'; '.join(found[:4])}{more}")
     show(render(comparison))
@@ -116,6 +122,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     lost = regressions(comparison, arguments.threshold)
     passed = [line(f"No regression over {arguments.threshold * 100:g}%.", "bold")]
     show("", *[line(f"Regression: {reason}", "bold red") for reason in lost] or passed)
+    show(*(line(f"Warning: {doubt}", "yellow") for doubt in undecided(comparison, arguments.threshold)))
     return 1 if lost else 0
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .config import Config
-from .errors import InputError
+from .errors import InputError, first_line
 from .families import parse_config
 
 CONFIGS = "gpu_receipts.conf"
@@ -36,11 +36,15 @@ def loader(config_dir: str | None = None) -> Iterator[Any]:
     with short_errors(), hydra.initialize_config_module(CONFIGS, version_base="1.3"):
         configs = GlobalHydra.instance().config_loader()
         if config_dir is not None:
-            if not Path(config_dir).is_dir():
-                raise InputError(f"--config-dir: there is no folder {config_dir}")
+            require_folder(config_dir)
             configs.get_search_path().append("command-line", f"file://{Path(config_dir).resolve()}")
             configs.repository.initialize_sources(configs.get_search_path())  # type: ignore[attr-defined]
         yield configs
+
+
+def require_folder(config_dir: str) -> None:
+    if not Path(config_dir).is_dir():
+        raise InputError(f"--config-dir: there is no folder {config_dir}")
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
@@ -57,8 +61,13 @@ def short_errors() -> Iterator[None]:
         options = f" The options are: {', '.join(error.options)}" if error.options else ""
         slurm = " Run: pip install hydra-submitit-launcher" if "submitit" in str(error.missing_cfg_file) else ""
         raise InputError(f"there is no config {error.missing_cfg_file}.{slurm or options}") from None
+    except OverrideParseException as error:
+        cause = first_line(error).removeprefix(f"Error parsing override '{error.override}'")
+        raise InputError(f"cannot read the override {error.override}: {cause.strip()}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         lines = [line.strip() for line in (str(error) or str(error.__cause__)).splitlines() if line.strip()]
         raise InputError(" ".join(lines[:2]).split(" See https")[0]) from None
+    except UnicodeDecodeError:
+        raise InputError("a config file is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise InputError("the config is nested too deeply") from None

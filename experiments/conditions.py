@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from .environment import cores
 SAMPLE_SECONDS = 0.5
 BUSY_SHARE = 0.2  # of the cores that this process may use
 CPUS = Path("/sys/devices/system/cpu")
+
+Usage = dict[psutil.Process, tuple[float, int]]  # CPU seconds so far, and the parent
 
 
 class Watch:
@@ -85,20 +88,31 @@ class Watch:
                     yield f"Other processes held {gpu.name}"
 
 
-def _cpu_seconds() -> dict[psutil.Process, float]:
-    used = {}
+def _cpu_seconds() -> Usage:
+    """Ended children count, as a build is made of them. Not so for our ancestors, who inherit our own orphans."""
+    used, above = {}, {1, *(parent.pid for parent in psutil.Process().parents())}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             times = process.cpu_times()
-            used[process] = times.user + times.system
+            ended = 0.0 if process.pid in above else times.children_user + times.children_system
+            used[process] = times.user + times.system + ended, process.ppid()
     return used
 
 
-def _used_by_others(before: dict[psutil.Process, float]) -> float:
-    """CPU seconds since `before`, of the living processes that may run on our cores."""
-    total, ours = 0.0, set(cores())
-    for process, seconds in _cpu_seconds().items():
-        if process.pid not in (0, os.getpid()) and (used := seconds - before.get(process, 0.0)) > 0:
+def _used_by_others(before: Usage) -> float:
+    """CPU seconds since `before`, of the processes that may run on our cores."""
+    total, ours, now = 0.0, set(cores()), _cpu_seconds()
+    parents, living = {process.pid: parent for process, (_, parent) in before.items()}, {p.pid for p in now}
+    earlier: dict[int, float] = defaultdict(float)
+    for process, (seconds, _) in before.items():
+        heir = process.pid  # what a process had used before passes to the parent that saw it end
+        for _ in parents:
+            if heir in living:
+                break
+            heir = parents.get(heir, 0)
+        earlier[heir] += seconds
+    for process, (seconds, _) in now.items():
+        if process.pid not in (0, os.getpid()) and (used := seconds - earlier[process.pid]) > 0:
             with contextlib.suppress(psutil.Error, OSError):
                 theirs = set(cores(process.pid))
                 total += used * len(ours & theirs) / len(theirs)

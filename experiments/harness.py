@@ -108,8 +108,11 @@ def run_experiment(
         if bench.writes:
             _claim(watch, stack, progress, wait=sweep is not None)
         receipt, path = _conduct(config, bench, _blank(config, origin, sweep), watch, progress, confirm)
-        if bench.writes:
-            track(config.tracker, path, progress)
+        try:
+            if bench.writes:
+                track(config.tracker, path, progress)
+        except KeyboardInterrupt:
+            raise Interrupted(receipt, path) from None
     return receipt, path
 
 

@@ -1,6 +1,5 @@
 """Ask the drivers and optional packages what works here. A broken one can crash or hang, so a child process asks."""
 
-import importlib
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +15,11 @@ from .families import parse_config
 from .processes import Command, Supervisor
 
 TIMEOUT_SECONDS = 180
-PEER_PACKAGES = {"liger": ("liger_kernel.transformers", "liger-kernel"), "float8": ("torchao.float8", "torchao")}
+PEER_PACKAGES = {
+    "liger": ("liger_kernel.transformers", "liger-kernel"),
+    "float8": ("torchao.float8", "torchao"),
+    "offload": ("deepspeed", "deepspeed ninja"),
+}
 
 Topic = Literal["cuda", "opencl", "native", "pipeline"]
 
@@ -71,23 +74,24 @@ def _cuda() -> Findings:
 
 
 def _opencl() -> Findings:
-    from ..optim.opencl.devices import ADVICE, cl, list_devices
+    from ..optim.opencl.devices import choose_device, cl, list_devices
 
-    devices = list_devices()
-    found = Findings(problem=None if devices else f"found no OpenCL device. {ADVICE}")
-    for device in devices:
+    found = Findings()
+    for device in list_devices():
         most = device.limits
         limits = (
             f"{most.memory_bytes / 2**30:.1f} GiB, buffers to {most.buffer_bytes / 2**30:.2f} GiB, work-groups to "
             f"{most.work_group}, {most.local_bytes // 1024} KiB local, {device.compute_units} compute units; "
-            f"{device.platform} {device.driver}"
+            f"{device.platform} {device.driver}" + (f"; unusable: {device.defect}" if device.defect else "")
         )
         found.devices.append(Found(name=device.name, kind=device.kind, limits=limits))
-    if devices:
-        try:
-            cl.Program(cl.Context([devices[0].handle]), "kernel void k(global float *x) { x[0] = 1; }").build()
-        except cl.Error as error:
-            found.problem = f"{devices[0].name} builds no kernel ({first_line(error)}); set opencl.device to another"
+    try:
+        chosen = choose_device()
+        cl.Program(cl.Context([chosen.handle]), "kernel void k(global float *x) { x[0] = 1; }").build()
+    except Unsupported as error:
+        found.problem = str(error)
+    except cl.Error as error:
+        found.problem = f"{chosen.name} builds no kernel ({first_line(error)}); set opencl.device to another"
     return found
 
 
@@ -95,6 +99,8 @@ def _native() -> Findings:
     from ..optim.native import support
     from ..optim.native.options import StepOptions
     from .meters import torch_device
+    from .native import FIXED_PRECISIONS
+    from .native.feeding import optional
 
     device = torch_device("auto")
 
@@ -102,17 +108,13 @@ def _native() -> Findings:
         if not arm.peer and not arm.tuned:
             return support.require(StepOptions(**arm.switches()), device)
         # `tuned` takes what the device offers, so it needs only the precision that it states.
-        support.require_precision("fp8" if arm.peer == "float8" else arm.precision or "fp32", device)
-        if arm.peer in ("graphs", "liger"):
+        support.require_precision(arm.precision or FIXED_PRECISIONS.get(arm.peer, "fp32"), device)
+        if arm.peer in ("graphs", "liger", "offload"):
             support.require_cuda(f"the {arm.peer} peer", device)
         if arm.peer or arm.precision == "fp8":
             support.require_compiler(device)
         if arm.peer in PEER_PACKAGES:
-            module, package = PEER_PACKAGES[arm.peer]
-            try:
-                importlib.import_module(module)
-            except Exception as error:  # a broken install can raise anything
-                raise Unsupported(f"{first_line(error)}; run: pip install {package}") from None
+            optional(*PEER_PACKAGES[arm.peer])
 
     return Findings(arms={name: _why_not(partial(require, arm)) for name, arm in every_arm("native").arm.items()})
 

@@ -34,12 +34,12 @@ def config_of(receipt: Receipt, overrides: Sequence[str]) -> Config[Any]:
     if foreign or values.get("family") != receipt.family:
         raise InputError(f"the receipt's config sets {[*foreign, 'another family'][0]}, which no receipt may")
     values["tracker"] = {"name": "none"}
-    stated = [_apply(override, values) for override in _parsed(overrides)]
+    stated = {key for override in _parsed(overrides) for key in _apply(override, values)}
     config = parse_config(values)
     wanted = [
         f"{'.'.join(key)}={what}"
         for key, what in _not_for_a_receipt_to_say(config.model_dump(mode="json", exclude={"out", "tracker"}))
-        if not any(key[: len(own)] == own for own in stated)
+        if key not in stated
     ]
     if wanted:
         raise InputError(f"a receipt cannot supply local files, secrets or code to import. Add: {' '.join(wanted)}")
@@ -51,8 +51,8 @@ def _parsed(overrides: Sequence[str]) -> list[Any]:
         return OverridesParser.create().parse_overrides(list(overrides))
 
 
-def _apply(override: Any, values: dict[str, Any]) -> Key:
-    """Returns the key that the user has now stated."""
+def _apply(override: Any, values: dict[str, Any]) -> list[Key]:
+    """Returns the keys whose values are now the user's. What an arm of theirs inherits is not among them."""
     name = override.key_or_group
     if override.is_sweep_override() or override.is_delete():
         raise InputError(f"{override.input_line}: reproduce takes one value for a key; to unset it, give null")
@@ -69,7 +69,8 @@ def _apply(override: Any, values: dict[str, Any]) -> Key:
         node[int(last) if isinstance(node, list) else last] = value
     except (LookupError, TypeError, ValueError):
         raise InputError(f"{name}: the receipt's config has no such key") from None
-    return *parents, last
+    key = *parents, last
+    return [key, *(inner for inner, _ in _texts(value, key))]
 
 
 def _not_for_a_receipt_to_say(values: dict[str, Any]) -> Iterator[tuple[Key, str]]:

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from ..receipts import table
 from ..receipts.schema import Receipt
-from .composing import CONFIGS, compose, resolved, short_errors
+from .composing import CONFIGS, compose, require_folder, resolved, short_errors
 from .config import Config
 from .errors import InputError
 from .families import family, parse_config
@@ -36,31 +36,44 @@ def run(argv: Sequence[str]) -> int:
         if stray := [word for word in rest if word.startswith("-")]:
             raise InputError(f"{stray[0]} does not go with -m, which takes --dry-run, --fresh and --config-dir")
         return sweep(rest, ours.config_dir, ours.dry_run, ours.fresh)
+    if ours.fresh:
+        raise InputError("--fresh starts a sweep again, so it needs -m; a single run is always fresh")
+    if ours.config_dir:
+        require_folder(ours.config_dir)
     return _single([*rest, *(["--config-dir", ours.config_dir] if ours.config_dir else [])], ours.dry_run)
 
 
 def _single(argv: list[str], dry_run: bool) -> int:
-    statuses = [0]
+    outcomes: list[int | Exception] = [0]
 
     @hydra.main(f"pkg://{CONFIGS}", "config", version_base="1.3")
     def job(composed: DictConfig) -> None:
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            raise InputError("hydra.mode asks for a sweep; add -m")
-        config = parse_config(resolved(composed))
-        if dry_run:
-            family(config.family).bench(config)
-            table.show(table.line(f"The config is valid. It would run: {', '.join(config.arms)}"))
-        else:
-            statuses.append(0 if succeeded(measure(config)) else 1)
+        try:
+            outcomes.append(_job(composed, dry_run))
+        except Exception as error:  # Hydra would print every override above it, paths and all
+            outcomes.append(error)
 
     before, sys.argv = sys.argv, ["gpu-receipts run", *argv]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a traceback and exit with 1
     try:
         with short_errors():
             job()
+            if isinstance(outcome := outcomes[-1], Exception):
+                raise outcome
     finally:
         sys.argv = before
-    return max(statuses)
+    return outcome
+
+
+def _job(composed: DictConfig, dry_run: bool) -> int:
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        raise InputError("hydra.mode asks for a sweep; add -m")
+    config = parse_config(resolved(composed))
+    if not dry_run:
+        return 0 if succeeded(measure(config)) else 1
+    family(config.family).bench(config)
+    table.show(table.line(f"The config is valid. It would run: {', '.join(config.arms)}"))
+    return 0
 
 
 def measure(config: Config[Any], **options: Any) -> Receipt:

@@ -1,12 +1,13 @@
 """`gpu-receipts reproduce ID`: a published claim beside a measurement of our own, on a workload that stands in."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rich.console import Group
 
-from ..receipts import stats
+from ..receipts.compare import ratio, stated_rate
 from ..receipts.derive import ranked
 from ..receipts.schema import Origin, Receipt
 from ..receipts.table import grid, hardware, line, rate_text, ratio_text, show
@@ -34,7 +35,7 @@ STAND_INS = {
     "amd-opencl-hybrid": StandIn("opencl", "gfx1036|Radeon.* 610M|raphael_mendocino", "hybrid", ("naive",)),
     "omni-native-training": StandIn("cuda", "RTX 4050 Laptop", "tuned", ("eager",)),
     # The publisher does not say which schedule the baseline had, so both likely ones are shown.
-    "pipeline-1f1b": StandIn("cuda", "RTX 5090", "1f1b", ("sequential", "gpipe")),
+    "pipeline-1f1b": StandIn("cuda", "RTX 5090$", "1f1b", ("sequential", "gpipe")),
 }
 
 
@@ -42,14 +43,18 @@ def stand_in(claimed: Receipt, overrides: Sequence[str]) -> int:
     """A ratio that is not met is no failure: the workload is not the publisher's."""
     if any(word.lstrip("+~").startswith("experiment=") for word in overrides):
         raise InputError(f"{claimed.id} chooses its own experiment; use `gpu-receipts run` for another")
-    api, needed = STAND_INS[claimed.id].api, claimed.environment.devices[0].count
+    plan, needed = STAND_INS[claimed.id], claimed.environment.devices[0].count
     on_cpu = {"device=cpu", "opencl.device=cpu"} & {*overrides}
-    rehearsal = bool(on_cpu) or len(probe(api).gpus) < needed
+    gpus = [] if on_cpu else probe(plan.api).gpus
+    rehearsal = len(gpus) < needed
     origin = Origin(id=claimed.id, digest=claimed.digest, relation="rehearsal" if rehearsal else "stand-in")
-    config = compose([f"experiment={origin.relation}-{claimed.family}", *overrides])
+    # An integrated GPU often sits beside a larger one, which `opencl.device=gpu` would choose.
+    names = [found[0] for gpu in gpus if plan.api == "opencl" and (found := re.search(plan.gpu, gpu.name))]
+    chosen = [f"opencl.device={json.dumps(name)}" for name in names[:1]]
+    config = compose([f"experiment={origin.relation}-{claimed.family}", *chosen, *overrides])
     if rehearsal:
-        gpus = f"{needed} {'CUDA' if api == 'cuda' else 'OpenCL'} GPU{'s' * (needed > 1)}"
-        Progress().say(f"The stand-in needs {gpus}. This is a smaller rehearsal on the CPU.")
+        wanted = f"{needed} {'CUDA' if plan.api == 'cuda' else 'OpenCL'} GPU{'s' * (needed > 1)}"
+        Progress().say(f"The stand-in needs {wanted}. This is a smaller rehearsal on the CPU.")
     measured = measure(config, origin=origin)
     show("", side_by_side(claimed, measured))
     return 0 if succeeded(measured) else 1
@@ -70,11 +75,11 @@ def side_by_side(claimed: Receipt, measured: Receipt) -> Group:
         if not ours or name not in arms:
             verdicts.append(f"Ratio: not measured, as {name if ours else plan.arm} did not run and pass.")
             continue
-        low, high = stats.interval(ours, arms[name], measured.baseline if arms.get(plan.baselines[0]) else None)
-        ratios.append(f"{ratio_text(stats.rate(ours.samples) / stats.rate(arms[name].samples), (low, high))} over {name}")
+        middle, low, high = ratio(ours, measured, arms[name], measured)
+        ratios.append(f"{ratio_text(middle, (low, high))} over {name}")
         outcome = "met" if low >= target else "not met" if high < target else "undecided, as it is inside the interval"
-        verdicts.append(f"Ratio of {spelled(target)}, for {plan.arm} over {name}: {outcome}.")
-    theirs, faster = (about + rate_text(arm.rate) for arm in claimed.arms)
+        verdicts.append(f"Ratio of {spelled(target)}, for {plan.arm} over {name} in this {kind}: {outcome}.")
+    theirs, faster = (stated_rate(arm, claimed) for arm in claimed.arms)
     rows = [
         ["hardware", hardware(claimed), hardware(measured)],
         ["workload", "private", f"a {kind}"],

@@ -15,6 +15,14 @@ Facts = dict[str, Any]
 MAX_SHOWN = 120  # characters of a value that differs
 # Two machines of one kind differ by about this much, and no interval from one of them can know that.
 BETWEEN_MACHINES = 0.10
+# An interval that reaches this many times its middle would agree with almost any result.
+TOO_WIDE = 2.0
+
+
+def stated_rate(arm: Arm, receipt: Receipt) -> str:
+    """A rate with no more digits than its source gave."""
+    approximate = receipt.claim and receipt.claim.approximate and arm.rate
+    return f"about {arm.rate:,g}" if approximate else rate_text(arm.rate)
 
 
 def flatten(value: Any, prefix: str = "") -> Facts:
@@ -125,17 +133,25 @@ class Comparison:
     after: Receipt
     changes: list[Change]
     differences: dict[str, list[str]]
-    """Under `workload`, `hardware`, `software` and `config`."""
+    """Under `workload`, `data`, `hardware`, `software` and `config`."""
+
+    @property
+    def other_work(self) -> list[str]:
+        """The differences that forbid a ranking."""
+        return self.differences["workload"] + self.differences["data"]
 
 
 def compare(before: Receipt, after: Receipt) -> Comparison:
-    found = {part.__name__: differences(part(before), part(after)) for part in (workload, hardware, software)}
+    work = differences(workload(before), workload(after))
+    data = [text for text in work if text.startswith(("data:", "inputs."))]
+    found = {"workload": [text for text in work if text not in data], "data": data}
+    found |= {part.__name__: differences(part(before), part(after)) for part in (hardware, software)}
     found["config"] = differences(settings(before, after), settings(after, before))
     old, new = ({arm.name: arm for arm in receipt.arms} for receipt in (before, after))
     changes = []
     for name in old | new:
         a, b = old.get(name), new.get(name)
-        if a and b and ranked(a) and ranked(b) and not found["workload"]:
+        if a and b and ranked(a) and ranked(b) and not work:
             middle, low, high = ratio(b, after, a, before)
             changes.append(Change(name, a, b, middle, (low, high)))
         else:
@@ -148,10 +164,19 @@ def regressions(comparison: Comparison, threshold: float) -> list[str]:
     return found + ["the second run is incomplete"] * (not comparison.after.complete)
 
 
+def undecided(comparison: Comparison, threshold: float) -> list[str]:
+    """The arms that pass a threshold only because their intervals are wide."""
+    return [
+        f"{change.name} may be up to {1 - change.interval[0]:.0%} slower; more protocol.rounds narrow the interval."
+        for change in comparison.changes
+        if change.interval and change.interval[0] < 1 - threshold and not change.regression(threshold)
+    ]
+
+
 def outcome(comparison: Comparison) -> tuple[str, list[str]]:
     """What a rerun says of its original: reproduced, differs or not comparable, and why."""
     found = comparison.differences
-    obstacles = [f"The {part} differs." for part in ("workload", "hardware") if found[part]]
+    obstacles = [f"The {part} differs." for part in ("workload", "data", "hardware") if found[part]]
     # Another protocol, another choice of arms or another way to name the same device measures the same thing.
     harmless = ("protocol.", "arms:", "data.", "device:", "opencl.device:", "token_budget:")
     obstacles += [f"A setting differs: {text}" for text in found["config"] if not text.startswith(harmless)]
@@ -179,9 +204,14 @@ def outcome(comparison: Comparison) -> tuple[str, list[str]]:
     # A baseline alone says nothing about the speed-ups that the receipt is there to show.
     claims = [change for change in comparison.changes if change.counts]
     claims = [change for change in claims if change.before is not comparison.before.baseline] or claims
-    compared = [change.name for change in claims if change.ratio]
-    if not compared:
+    reach = {change.name: change.interval[1] / change.ratio for change in claims if change.interval and change.ratio}
+    if not reach:
         return "not comparable", ["No arm whose speed the receipt shows has passed in both runs.", *remarks]
+    compared = [name for name in reach if reach[name] < TOO_WIDE]
+    if noisy := [name for name in reach if name not in compared]:
+        remarks.insert(0, f"Too noisy to tell from half or twice the rate: {', '.join(noisy)}. Use an idle machine.")
+    if not compared:
+        return "not comparable", remarks
     return "reproduced", [f"Within their intervals: {', '.join(compared)}.", *remarks]
 
 

@@ -42,6 +42,9 @@ class Ranking:
         return self.entries[0] if self.entries and ranked(self.entries[0].arm) else None
 
     def outcome(self) -> str:
+        return f"{self._winner()} {self._caution()}".strip()
+
+    def _winner(self) -> str:
         if not (best := self.fastest):
             return "No winner: no arm passed."
         recipe = best.recipe
@@ -57,6 +60,12 @@ class Ranking:
                 return f"No winner: the intervals of {name} and {rival.label} overlap."
         return f"Winner: {name}" + (", with its parity unchecked." if best.arm.unchecked else ".")
 
+    def _caution(self) -> str:
+        """Empty unless the machines differ, as a cluster's nodes may without anyone asking for it."""
+        found = [hardware(entry.receipt) for entry in self.entries if ranked(entry.arm)]
+        machines = list(dict.fromkeys(" with ".join(parts.values()) for parts in found))
+        return f"These ran on different hardware: {'; '.join(machines)}." if len(machines) > 1 else ""
+
     def rows(self) -> list[list[str]]:
         best, rows = self.fastest, []
         for entry in self.entries:
@@ -66,13 +75,14 @@ class Ranking:
                 middle, *interval = entry.over(best)
                 against = "fastest" if entry is best else ratio_text(middle, interval)
             figures = [rate_text(arm.rate), against, speedup_text(arm) if ranked(arm) else ""]
+            figures.append(f"{arm.peak_memory_bytes / 2**30:.2f} GiB" if arm.peak_memory_bytes else "")
             rows.append([str(job.job) if job else "", job_label(entry.receipt), arm.name, *figures])
         return rows
 
 
 def headings(receipts: Sequence[Receipt]) -> list[str]:
     rate = " or ".join(dict.fromkeys(RATES[receipt.unit] for receipt in receipts)) or "rate"
-    return ["job", "values", "arm", f"measured {rate}", "against the fastest", "speed-up in its job"]
+    return ["job", "values", "arm", f"measured {rate}", "against the fastest", "speed-up in its job", "memory"]
 
 
 def job_label(receipt: Receipt) -> str:

@@ -8,6 +8,7 @@ from ..schema import Arm, Count, Positive, Seconds
 
 MAX_EVENTS = 20_000
 Share = Annotated[float, Field(ge=0, le=1)]
+Event = tuple[Count, str, Count | None, Count | None, Seconds, Seconds]  # rank, kind, stage, micro-batch, start, end
 
 
 class Part(BaseModel):
@@ -16,8 +17,7 @@ class Part(BaseModel):
 
 class Timeline(Part):
     seconds: Positive
-    events: Annotated[list[tuple[Count, str, Count | None, Count | None, Seconds, Seconds]], Field(max_length=MAX_EVENTS)]
-    """Rank, kind, stage, micro-batch, start and end."""
+    events: Annotated[list[Event], Field(max_length=MAX_EVENTS)]
 
 
 class Bubble(Part):

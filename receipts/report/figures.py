@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from ..compare import stated_rate
 from ..derive import ranked
+from ..ranking import by_workload
 from ..schema import Arm, Receipt
 from ..table import RATES, rate_text, ratio_text, speedup_text
 from .charts import Bar, Series, bars, colour, figure, legend, lines, text
@@ -27,9 +29,8 @@ def rungs(receipt: Receipt) -> list[Bar]:
         if arm.speedup_interval and arm.rate and arm.speedup and arm.verdict != "baseline":
             low, high = (end * arm.rate / arm.speedup for end in arm.speedup_interval)
             interval = low, high
-        about = "about " * bool(receipt.claim and receipt.claim.approximate)
         tie = "no difference" * (arm.verdict == "no difference")
-        label = ", ".join(filter(None, [about + rate_text(arm.rate), speedup_text(arm), tie]))
+        label = ", ".join(filter(None, [stated_rate(arm, receipt), speedup_text(arm), tie]))
         style = arm.role if ranked(arm) or not arm.samples else "unranked"
         rows.append(Bar(arm.name, arm.rate, label, f"{receipt.evidence} {style}", interval))
     return rows
@@ -145,14 +146,14 @@ def _timelines(receipt: Receipt) -> str:
             drawing = f'<svg viewBox="0 0 1000 1" preserveAspectRatio="none">{shapes}</svg>'
             parts.append(f'<div class="lane"><b>rank {rank}</b>{drawing}</div>')
     key = legend((kind, style) for kind, style in KINDS.items() if kind in kinds)
-    caption = "One traced step of each arm, on one time scale. Gaps are idle time, and micro-batches alternate in shade."
+    caption = "One traced step of each arm, on one time scale. Gaps are idle time. Micro-batches alternate in shade."
     return figure("Pipeline timelines", "measured", "".join(parts) + key, caption, wide=True)
 
 
 def of_sweep(jobs: Sequence[Receipt]) -> str:
     """Rate against each key that varies, with a line for each arm and each setting of the other keys."""
     values = [(receipt, receipt.sweep.values) for receipt in jobs if receipt.sweep]
-    drawn = []
+    drawn, apart = [], " The jobs train different workloads, so this is no ranking." * (len(by_workload(jobs)) > 1)
     for unit, key in dict.fromkeys((receipt.unit, key) for receipt, varied in values for key in varied):
         places: dict[str, int] = {}
         found: dict[str, list[tuple[int, Arm]]] = {}
@@ -166,7 +167,7 @@ def of_sweep(jobs: Sequence[Receipt]) -> str:
         for at, (name, arms) in enumerate(itertools.islice(found.items(), MAX_SERIES)):
             ranges = [(x, min(s.rate for s in arm.samples), max(s.rate for s in arm.samples)) for x, arm in arms]
             series.append(Series(name, colour(at), [(x, arm.rate or 0.0) for x, arm in arms], ranges))
-        caption = "A whisker spans the slowest and fastest pass."
+        caption = "A whisker spans the slowest and fastest pass." + apart
         caption += f" The first {MAX_SERIES} of {len(found)} lines are drawn." * (len(found) > MAX_SERIES)
         body = lines(series, key, {place: value for value, place in places.items()}, zero=True)
         drawn.append(figure(f"{RATES[unit]} by {key}", "measured", body, caption))

@@ -7,6 +7,8 @@ from .. import ranking, table
 from ..schema import Receipt
 from . import outline
 
+MARKUP = re.compile(r"[\\`*_\[\]|#!]|(?<=www)\.|:(?=//)|^[-+]|(?<=\d)[.)](?= )")
+
 
 def document(receipts: Sequence[Receipt], left_out: Sequence[tuple[str, str]] = ()) -> str:
     key = " ".join(f"**{kind}**: {meaning}." for kind, meaning in outline.EVIDENCE.items())
@@ -37,7 +39,7 @@ def arm_table(receipt: Receipt) -> str:
 
 def text(value: object) -> str:
     """With all that could become markup, a link or a table's cell escaped."""
-    escaped = re.sub(r"[\\`*_\[\]|#!]|(?<=www)\.|:(?=//)|^[-+]|(?<=\d)[.)](?= )", r"\\\g<0>", table.printable(value).strip())
+    escaped = MARKUP.sub(r"\\\g<0>", table.printable(value).strip())
     return re.sub(r"[&<>~$@]", lambda found: {"<": "&lt;", ">": "&gt;"}.get(found[0], f"&#{ord(found[0])};"), escaped)
 
 

@@ -1,0 +1,103 @@
+"""A sweep's jobs: every combination of its values, each checked before any runs."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig
+
+from ..receipts.privacy import scrub
+from .composing import resolved, short_errors
+from .config import Config
+from .errors import InputError
+from .families import family, parse_config
+from .progress import Progress
+
+MAX_JOBS = 1000
+GROUPS = ("model", "data")  # their values name a config, whatever paths it holds
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    overrides: list[str]
+    values: dict[str, str]
+    """Of the keys that vary."""
+    config: Config[Any]
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.values.items())
+
+    @property
+    def shareable(self) -> dict[str, str]:
+        """`values` for a receipt, less those that the stored config leaves out: paths, credentials and destinations."""
+        stored, values = self.config.stored(), {}
+        for key, value in self.values.items():
+            kept: Any = stored
+            for part in key.replace("every_arm.", f"arm.{self.config.arms[0]}.").split("."):
+                kept = kept.get(part) if isinstance(kept, dict) else kept
+            hidden = key == "out" or key.startswith("tracker.") or re.search("<(path|secret)>", str(kept))
+            values[key] = "<private>" if hidden and key not in GROUPS else scrub(value)
+        return values
+
+
+def outs(jobs: Sequence[Job]) -> list[Path]:
+    return [Path(out).expanduser() for out in dict.fromkeys(job.config.out for job in jobs)]
+
+
+def plan(configs: Any, whole: DictConfig, progress: Progress) -> list[Job]:
+    """Raises InputError unless every job's config, model and data can be used. `configs` is Hydra's loader."""
+    axes = _axes(configs, whole)
+    if not 1 <= (count := math.prod(map(len, axes))) <= MAX_JOBS:
+        raise InputError(f"expected a sweep of 1 to {MAX_JOBS:,} jobs, found {'more' if count else 'none'}")
+    jobs, problems = [], dict[str, list[str]]()
+    with progress.task(f"checking {count} job{'s' * (count > 1)}") as report:
+        for number, words in enumerate(itertools.product(*axes)):
+            report(f"job {number}")
+            varied = [word for word, axis in zip(words, axes, strict=True) if len(axis) > 1]
+            try:
+                with short_errors():
+                    config = _compose(configs, whole, words, number)
+                family(config.family).bench(config)
+            except InputError as error:
+                problems.setdefault(str(error), []).append(f"job {number}" + f" ({' '.join(varied)})" * bool(varied))
+                continue
+            values = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in varied)}
+            jobs.append(Job(number, list(words), values, config))
+    if problems:
+        first, *others = (f"{where[0]}: {problem}" for problem, where in problems.items())
+        for other in others:
+            progress.say(other)
+        raise InputError(f"{count - len(jobs)} of {count} jobs are invalid, so none ran. {first}")
+    return jobs
+
+
+def _axes(configs: Any, whole: DictConfig) -> list[list[str]]:
+    """For each key, an override for each of its values."""
+    if not whole.hydra.sweeper._target_.endswith(".BasicSweeper"):
+        raise InputError("hydra/sweeper: a sweep is a grid that is checked before it starts, so it takes only basic")
+    stated = [f"{key}={values}" for key, values in (whole.hydra.sweeper.params or {}).items()]
+    axes: dict[str, list[str]] = {}
+    for override in OverridesParser.create(configs).parse_overrides([*stated, *whole.hydra.overrides.task]):
+        key = override.get_key_element()
+        if override.is_interval_sweep():
+            raise InputError(f"{key}: an interval has no end of values; list them, or use range(start,stop,step)")
+        if override.is_sweep_override():
+            axes[key] = [f"{key}={v}" for v in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)]
+        else:
+            axes[key] = [str(override.input_line)]
+    return list(axes.values())
+
+
+def _compose(configs: Any, whole: DictConfig, overrides: Sequence[str], number: int) -> Config[Any]:
+    composed = configs.load_sweep_config(whole, list(overrides))
+    composed.hydra.job.num = number
+    HydraConfig.instance().set_config(composed)  # for ${hydra:...}
+    return parse_config(resolved(composed))
