@@ -15,6 +15,7 @@ from ...optim.native.choose import BACKENDS
 from ...optim.native.loss import cross_entropy
 from ..errors import first_line
 from ..job import Job
+from .padding import padded_rows, rows_within
 
 
 class WithLoss(nn.Module):
@@ -35,15 +36,17 @@ class WithLoss(nn.Module):
 class MicroBatches:
     def __init__(self, job: Job, attention: str | None) -> None:
         self._device, self._padded, self._attention = job.device, bool(job.arm.padded), attention
-        self._size = job.arm.micro_batch or job.config.workload.batch_size
+        workload = job.config.workload
+        self._tokens = (job.arm.micro_batch or workload.batch_size) * workload.seq_len
 
     def split(self, batch: Batch) -> list[tuple[Tensor, ...]]:
         """The arguments of `WithLoss` for each micro-batch, on the device."""
-        batch = batch.unpacked() if self._padded else batch
+        batch = padded_rows(batch) if self._padded else batch
         inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
         inputs = (inputs.pin_memory() if self._device.type == "cuda" else inputs).to(self._device, non_blocking=True)
         count = torch.full((), float(max(batch.target_count, 1)), device=self._device)
-        return [(ids, targets, count, *positions) for ids, targets, *positions in inputs.split(self._size, dim=1)]
+        parts = inputs.split(rows_within(self._tokens, inputs.shape[2]), dim=1)
+        return [(ids, targets, count, *positions) for ids, targets, *positions in parts]
 
     def attention(self) -> AbstractContextManager[Any]:
         return sdpa_kernel(BACKENDS[self._attention]) if self._attention else nullcontext()

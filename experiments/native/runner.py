@@ -17,16 +17,22 @@ from ...optim.native.tuned import tuned_options
 from ..job import Job, Subject
 from ..meters import meter_for
 from . import NativeArm
+from .padding import padded_rows, rows_within
 
 
 class PaddedStep(TrainStep):
-    """Trains each document in a row of its own, padded to the batch's longest."""
+    """Trains each document in a row of its own."""
+
+    tokens_at_once: int
 
     def step(self, batch: Batch, lr: float) -> Tensor:
-        return super().step(batch.unpacked(), lr)
+        return super().step(padded_rows(batch), lr)
 
     def gradients(self, batch: Batch) -> dict[str, Tensor]:
-        return super().gradients(batch.unpacked())
+        return super().gradients(padded_rows(batch))
+
+    def rows_at_once(self, length: int) -> int:
+        return rows_within(self.tokens_at_once, length)
 
 
 def build(job: Job) -> Subject:
@@ -38,12 +44,13 @@ def build(job: Job) -> Subject:
     options = _tuned(job) if arm.tuned else StepOptions(**arm.switches())
     support.require(options, job.device)
     kind = PaddedStep if arm.padded else TrainStep
-    if arm.padded and options.micro_batch is None:  # as many rows at once as the packed arms have
-        options = replace(options, micro_batch=job.config.workload.batch_size)
     if options.model == "compact":
         step = kind.from_weights(job.spec, job.weights, options, job.adamw, job.device)
     else:
         step = kind.from_transformers(job.transformers_model(job.device), options, job.adamw, job.device)
+    if isinstance(step, PaddedStep):
+        workload = job.config.workload
+        step.tokens_at_once = (options.micro_batch or workload.batch_size) * workload.seq_len
     return Subject(
         step,
         options.precision,
@@ -75,8 +82,10 @@ def _tuned(job: Job) -> StepOptions:
             raise
         spec = None
     shape = stated.get("micro_batch", workload.batch_size), workload.seq_len
-    packed = workload.documents == "isolated" and not job.arm.padded
-    best = tuned_options(spec, job.device, shape, stated.get("precision"), packed)
+    # Padded rows change shape from step to step. A graph would be captured again and cuDNN would plan again for each,
+    # so they get no graph, and the attention kernel of packed rows.
+    best = tuned_options(spec, job.device, shape, stated.get("precision"), packed=workload.documents == "isolated")
+    best = replace(best, graph=best.graph and not job.arm.padded)
     try:
         return replace(best, **stated)
     except ValueError as error:

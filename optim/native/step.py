@@ -159,6 +159,10 @@ class TrainStep(Trainer):
             for name, view in views.items():
                 view.copy_(state[part][name])
 
+    def rows_at_once(self, length: int) -> int:
+        """The size of a micro-batch whose rows have this length."""
+        return self.options.micro_batch or self._inputs.shape[1]
+
     def _moments(self) -> dict[str, dict[str, Tensor]]:
         moments = self.optimizer.moments()
         means, squares = ({p: pair[index] for p, pair in moments.items()} for index in range(2))
@@ -182,7 +186,7 @@ class TrainStep(Trainer):
         self.optimizer.zero_grad()
         losses = [
             self.network.backward(part[0], part[1], part[2] if len(part) > 2 else None, self._scale)
-            for part in self._inputs.split(self.options.micro_batch or self._inputs.shape[1], dim=1)
+            for part in self._inputs.split(self.rows_at_once(self._inputs.shape[2]), dim=1)
         ]
         return sum(losses[1:], losses[0])
 

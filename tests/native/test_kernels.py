@@ -78,12 +78,15 @@ def test_rope(heads, kv_heads, head_dim, tables, dtype):
 
 
 @dtypes
-@pytest.mark.parametrize(("packed", "tile"), [(False, (32, 16)), (True, (16, 16)), (False, (16, 32)), (True, (16, 32))])
-def test_attention(packed, tile, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("packed", "tile", "length"),
+    [(False, (32, 16), 53), (True, (16, 16), 37), (False, (16, 32), 53), (False, (16, 32), 64), (True, (16, 32), 53)],
+)
+def test_attention(packed, tile, length, dtype, monkeypatch):
     for name in ("FORWARD_TILES", "QUERY_TILES", "KEY_TILES"):
         size = 4 if dtype == torch.bfloat16 else 1  # large enough for a GPU's widest matrix instructions
         monkeypatch.setattr(attention, name, (attention.Tile(tile[0] * size, tile[1] * size, 4, 2),))
-    spec, length = ModelSpec(9, 8, 8, 1, 4, 2, 16 * size), 53 * size
+    spec, length = ModelSpec(9, 8, 8, 1, 4, 2, 16 * size), length * size
     qkv, angles = random(2, length, sum(spec.qkv_widths), dtype=dtype), random(length, spec.head_dim // 2).detach()
     documents = (torch.rand(2, length) < 0.06 / size).cumsum(1)
     positions = Batch.of(documents, document_ids=documents).positions.to(DEVICE)

@@ -31,9 +31,9 @@ class Tile(NamedTuple):
 
 
 # The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block.
-FORWARD_TILES = Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(128, 64, 4, 3)
-QUERY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 2)
-KEY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 3)
+FORWARD_TILES = Tile(64, 64, 4, 2), Tile(64, 128, 4, 2), Tile(128, 64, 4, 3)
+QUERY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 2), Tile(64, 128, 4, 2)
+KEY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 3), Tile(64, 128, 4, 2)
 
 
 def _tiled(x: Tensor, tokens: int, spec: ModelSpec) -> TensorDescriptor:
@@ -83,7 +83,7 @@ def key_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, spe
         _tiled(saved.qkv, tile.own, spec), _tiled(saved.qkv, tile.step, spec),
         _tiled(d_out, tile.step, spec), saved.log_totals, means,
         d_qkv, saved.cos, saved.sin, saved.ends, length, saved.cos.shape[:-1].numel(),
-        **_constants(spec, tile), RAGGED=length % tile.step != 0 or tile.step > tile.own,
+        **_constants(spec, tile), RAGGED=length % tile.step != 0,
     )  # fmt: skip
 
 

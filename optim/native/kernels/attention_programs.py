@@ -111,13 +111,13 @@ def attention_keys(
     k = owned.load([base + first, (HEADS + kv_head) * DIM])
     v = owned.load([base + first, (HEADS + KV_HEADS + kv_head) * DIM])
     dk, dv = tl.zeros((OWN, DIM), tl.float32), tl.zeros((OWN, DIM), tl.float32)
-    masked_to, high = tl.minimum(first + (OWN if OWN > STEP else STEP), length), length
+    masked_to, high = tl.minimum(tl.cdiv(first + OWN, STEP) * STEP, length), length
     if ends is not None:
         end = tl.load(ends + base + key, key < length, 0)
         high = tl.max(end)
         masked_to = high
     for masked in tl.static_range(2):
-        low = first if masked else masked_to
+        low = first // STEP * STEP if masked else masked_to
         for turn in range(tl.cdiv((masked_to if masked else high) - low, STEP) * group):
             at, head = low + turn // group * STEP, kv_head * group + turn % group
             query = at + tl.arange(0, STEP)

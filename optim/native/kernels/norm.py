@@ -119,7 +119,7 @@ class _AddNorm(torch.autograd.Function):
         return _upper_halves(summed) if mixed else summed, normed
 
     @staticmethod
-    def backward(ctx: Any, d_summed: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_summed: Tensor | None, d_normed: Tensor | None) -> tuple[Tensor | None, ...]:
         (normed, scales), weight, (stream_dtype, branch_dtype) = ctx.saved_tensors, ctx.weight, ctx.dtypes
         rows, tiling = len(scales), _tiling(len(weight))
         tiles = triton.cdiv(rows, tiling["ROWS"] * BACKWARD_PROGRAMS)
@@ -127,6 +127,7 @@ class _AddNorm(torch.autograd.Function):
         d_stream, partials = torch.empty_like(normed, dtype=stream_dtype), weight.new_empty(programs, len(weight))
         # The branch's gradient is the stream's, and needs a tensor of its own only for another precision.
         cast = None if branch_dtype in (None, stream_dtype) else torch.empty_like(normed, dtype=branch_dtype)
+        d_normed = torch.zeros_like(normed) if d_normed is None else d_normed
         incoming = None if d_summed is None else d_summed.contiguous(), d_normed.contiguous()
         _norm_backward[programs,](*incoming, normed, weight, scales, d_stream, cast, partials, rows, tiles, **tiling)
         d_branch = None if branch_dtype is None else d_stream if cast is None else cast

@@ -1,0 +1,47 @@
+"""Peers and padded arms through the whole parity gate, each in place of a worker."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from jobs_in_process import prepared_job
+from support import cli, only_receipt
+
+from gpu_receipts.experiments.measure import measure
+from gpu_receipts.experiments.native import runner
+from gpu_receipts.optim import Unsupported
+
+SMALL = "protocol=quick", "protocol.passes=1", "workload.batch_size=2", "model.shape.num_hidden_layers=1"
+
+
+def test_packed_and_padded_arms_train_alike_and_count_the_same_tokens(tmp_path):
+    packing = "experiment=native-packing", "+every_arm.precision=fp32", "protocol.min_pass_s=0"
+    padded, _ = prepared_job(tmp_path, *SMALL, *packing, "workload.seq_len=200")
+    assert len(padded.batch(0).unpacked().ids) > 2
+    for job in (padded, replace(padded, name="tuned", arm=padded.config.arm["tuned"])):
+        arm = measure(job, check=True).arm
+        assert (arm.status, arm.samples[0].tokens) == ("ok", 400)
+
+
+def test_the_compiled_peer_passes_parity(tmp_path):
+    arms = "arms=[hf-compile]", "+every_arm={precision:fp32,micro_batch:1}"
+    job, _ = prepared_job(tmp_path, *SMALL, *arms, "workload.seq_len=16")
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # traces all, and spares a minute in the C++ compiler
+        assert measure(job, check=True).arm.status == "ok"
+
+
+def test_gpu_peers_are_unsupported_on_a_cpu(tmp_path):
+    job, _ = prepared_job(tmp_path, *SMALL, "workload.seq_len=16", "arms=[hf-graphs,hf-liger,hf-float8,zero-offload]")
+    for name in job.config.arms:
+        with pytest.raises(Unsupported, match="needs a CUDA GPU"):
+            runner.build(replace(job, name=name, arm=job.config.arm[name]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["hf-compile", "hf-graphs", "hf-liger", "hf-float8", "zero-offload"])
+def test_gpu_peers_pass_parity_with_micro_batches(name, tmp_path):
+    cli("run", "protocol=quick", "+every_arm.micro_batch=4", f"arms=[{name}]", f"out={tmp_path}")
+    (arm,) = only_receipt(tmp_path)[0].arms
+    if arm.status == "unsupported":
+        pytest.skip(arm.reason)
+    assert (arm.status, arm.details["micro_batch"]) == ("ok", 4)

@@ -1,0 +1,21 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import user_environment
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_kernel_compiles_for_rtx_40_and_50_cards_within_their_shared_memory():
+    script = [sys.executable, ROOT / "benchmarks" / "compile_kernels.py", "89", "120"]
+    done = subprocess.run(script, env=user_environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()]
+    modules = {path.stem for path in (ROOT / "optim/native/kernels").glob("*.py") if "@triton.jit" in path.read_text()}
+    for target in ("sm_89", "sm_120"):
+        assert {row[1].partition(".")[0] for row in rows if row[0] == target} == modules
+    assert max(int(row[2].replace(",", "")) for row in rows) <= 99 * 1024
