@@ -94,7 +94,7 @@ def attention(
     return attend(*split(qkv, cos, sin, spec), packing).flatten(2)
 
 
-def swiglu(x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+def swiglu(x: Tensor, gate_up: Matrix, down: Matrix, linear: Callable[[Tensor, Matrix], Tensor] = linear) -> Tensor:
     gate, up = linear(x, gate_up).chunk(2, dim=-1)
     return linear(F.silu(gate) * up, down)
 

@@ -15,6 +15,7 @@ from torch.nn.attention import sdpa_kernel
 
 from ..errors import Unsupported
 from ..layers import Ops, attention
+from ..layers import swiglu as plain_swiglu
 from ..model import Llama
 from ..spec import ModelSpec
 from . import support
@@ -83,7 +84,7 @@ def fused_ops(spec: ModelSpec, options: StepOptions, products: Products) -> Ops:
     """The model's operations, with those that `options.kernels` names replaced."""
     ops = Ops()
     if "accumulate" in options.kernels:
-        ops = replace(ops, embed=embed, linear=products.linear)
+        ops = replace(ops, embed=embed, linear=products.linear, swiglu=partial(plain_swiglu, linear=products.linear))
     if "norm" in options.kernels:
         from .kernels.norm import add_norm
 

@@ -115,6 +115,14 @@ def test_small_updates_reach_the_master_weights_in_bf16(optimizer):
     assert step.weights()["model.embed_tokens.weight"][7, 7].item() == pytest.approx(0.99, abs=1e-5)
 
 
+def test_accumulate_takes_over_every_product_of_a_block():
+    step, through_autograd = step_of(replace(COMPACT, kernels=("accumulate",))), []
+    for name, parameter in step.network.module.blocks[0].named_parameters():
+        parameter.register_hook(lambda gradient, name=name: through_autograd.append(name))
+    step.gradients(next(batches()))
+    assert sorted(through_autograd) == ["attention_norm", "mlp_norm"]
+
+
 def test_a_batch_without_targets_adds_nothing():
     ids = torch.ones(2, 6, dtype=torch.int64)
     step, batch = step_of(replace(COMPACT, loss="chunked")), Batch.of(ids, torch.full_like(ids, -100))
