@@ -8,14 +8,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
+
+import psutil
 
 from . import guard
 
 POLL_SECONDS = 0.05
+ADOPT_SECONDS = 1.0  # looking for a process's descendants reads the whole process table
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,49 @@ class Ending:
         return f"exited with status {self.code}"
 
 
+class Child:
+    """A process in a session of its own, with the sessions that it starts in turn, as `torchrun` does for workers."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", tell: Callable[[str], None]) -> None:
+        self.process, self._tell = process, tell
+        self._kills, self._looked = _oom_kills(), time.monotonic()
+        self._leaders: set[psutil.Process] = set()
+        tell(f"+{process.pid}")
+
+    def ending(self, index: int = 0) -> Ending | None:
+        """None while it runs, and if it has succeeded."""
+        code = self.process.poll()
+        return Ending(index, code, out_of_memory=code == -9 and _oom_kills() > self._kills) if code else None
+
+    def adopt(self, at_once: bool = False) -> None:
+        """Note the descendants that have left its process group, while they can still be traced to it."""
+        if sys.platform == "win32" or not (at_once or time.monotonic() - self._looked > ADOPT_SECONDS):
+            return
+        self._looked = time.monotonic()
+        for gone in [leader for leader in self._leaders if not leader.is_running()]:
+            self._leaders.remove(gone)
+            self._tell(f"-{gone.pid}")
+        if self.process.returncode is not None:
+            return
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(OSError):
+                    if descendant not in self._leaders and os.getpgid(descendant.pid) == descendant.pid:
+                        self._leaders.add(descendant)
+                        self._tell(f"+{descendant.pid}")
+
+    def kill(self) -> None:
+        self.adopt(at_once=True)
+        for pid in (self.process.pid, *(leader.pid for leader in self._leaders)):
+            guard.kill_tree(pid)
+
+    def close(self) -> None:
+        self.kill()
+        self.process.wait()
+        for pid in (self.process.pid, *(leader.pid for leader in self._leaders)):
+            self._tell(f"-{pid}")
+
+
 class Supervisor:
     """A context that owns a scratch folder and every process started through it."""
 
@@ -62,43 +108,43 @@ class Supervisor:
     def __exit__(self, *error: object) -> None:
         self._guard.communicate()
 
+    @contextlib.contextmanager
+    def start(
+        self, argv: Sequence[str], env: Mapping[str, str], stdout: int | IO[bytes], stderr: int = subprocess.STDOUT
+    ) -> Iterator[Child]:
+        """Leaving the context kills the process and all that it started."""
+        process = subprocess.Popen(
+            argv,
+            env={**os.environ, **env},
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        with contextlib.closing(Child(process, self._tell)) as child:
+            yield child
+
     def run(
         self, commands: Sequence[Command], timeout_s: float, tick: Callable[[], None] = lambda: None
     ) -> Ending | None:
         """Start all at once. Returns None when all have succeeded; the first failure ends the rest."""
-        deadline, kills = time.monotonic() + timeout_s, _oom_kills()
-        processes: list[subprocess.Popen[bytes]] = []
-        try:
+        deadline = time.monotonic() + timeout_s
+        with contextlib.ExitStack() as stack:
+            children = []
             for command in commands:
                 with command.log.open("wb") as log:
-                    processes.append(
-                        subprocess.Popen(
-                            command.argv,
-                            env={**os.environ, **command.env},
-                            stdin=subprocess.DEVNULL,
-                            stdout=log,
-                            stderr=subprocess.STDOUT,
-                            start_new_session=True,
-                        )
-                    )
-                self._tell(f"+{processes[-1].pid}")
+                    children.append(stack.enter_context(self.start(command.argv, command.env, log)))
             while True:
-                codes = [process.poll() for process in processes]
+                codes = [child.process.poll() for child in children]
                 for index, code in enumerate(codes):
                     if code:
-                        return Ending(index, code, out_of_memory=code == -9 and _oom_kills() > kills)
+                        return children[index].ending(index)
                 if None not in codes:
                     return None
                 if time.monotonic() > deadline:
                     return Ending(None)
                 tick()
                 time.sleep(POLL_SECONDS)
-        finally:
-            for process in processes:
-                guard.kill_tree(process.pid)
-            for process in processes:
-                process.wait()
-                self._tell(f"-{process.pid}")
 
     def _tell(self, line: str) -> None:
         assert self._guard.stdin is not None

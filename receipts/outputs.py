@@ -52,7 +52,7 @@ def _loss_error(found: list[float | None], expected: list[float | None]) -> Find
     worst = 0.0, 1
     for number, (loss, reference) in enumerate(zip(found, expected, strict=True), 1):
         if loss is None or reference is None:
-            return math.inf, f"loss {number} is not finite"
+            return math.inf, ("" if loss is None else "the baseline's ") + f"loss {number} is not finite"
         worst = max(worst, (abs(loss - reference) / max(abs(reference), 1.0), number))
     return worst[0], f"loss {worst[1]} is off by {worst[0]:.2g}"
 

@@ -118,6 +118,8 @@ def notes(receipt: Receipt) -> list[str]:
     for clock, holder in CLOCKS.items():
         if names := [arm.name for arm in receipt.arms if arm.clock == clock]:
             found.append(f"Timed by {holder}: {', '.join(names)}")
+    if any(arm.stream and arm.clock == "program" for arm in receipt.arms):
+        found.append("Packets are timed by the harness, as they arrive.")
     if claim := receipt.claim:
         found.append(f'{claim.publisher} claims {claim.statement} ({claim.evidence}), in "{claim.source}".')
     if origin := receipt.origin:
@@ -159,7 +161,9 @@ def _notes(arm: Arm) -> list[str]:
         found.append(f"{arm.name} differs from the baseline in: {', '.join(arm.features)}")
     elif arm.name.startswith("tuned") and arm.features:
         found.append(f"{arm.name} turned on: {', '.join(arm.features)}")
-    if (wer := arm.parity.errors.get("wer")) is not None and arm.role != "baseline":
+    if arm.clock and arm.role != "baseline" and (loss := arm.parity.errors.get("loss")) is not None and not arm.reason:
+        found.append(f"{arm.name}: {len(arm.parity.losses):,} losses are within {loss:.2g} of the baseline's")
+    if (wer := arm.parity.errors.get("wer")) is not None and arm.role != "baseline" and not arm.reason:
         found.append(f"{arm.name}: word error rate {wer:.1%} against the baseline")
     if arm.stream:
         found.append(f"{arm.name}: {_stream(arm.stream)}")

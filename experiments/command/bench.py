@@ -1,0 +1,158 @@
+"""The bench for outside programs: a row of the receipt from each turn, and what the rows do not show."""
+
+import contextlib
+import re
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...receipts import store
+from ...receipts.outputs import judge_outputs
+from ...receipts.schema import Arm, Device, Gate, Parity, Receipt
+from .. import nvidia
+from ..harness import Bench, Run, Turn
+from ..progress import Report
+from . import evidence, sharing
+from .launch import check_program, command_of
+from .lines import ProtocolError
+from .program import NoResult, Program
+from .settings import CommandConfig
+from .steps import timing
+
+ROOM_BYTES = store.MAX_BYTES * 3 // 4  # the rest is for the receipt's layout and its other fields
+SHOWN_LINES = 5
+
+
+class CommandBench(Bench):
+    def __init__(self, config: CommandConfig) -> None:
+        self.config = config
+        for name in config.arms:
+            check_program(name, command_of(config, name))
+        self._inputs = {name: Path(path).expanduser() for name, path in config.inputs.items() if path}
+        self._data = evidence.data_of(self._inputs)
+        self._stamps = {name: evidence.stamps(path) for name, path in self._inputs.items()}
+        self._gate = Gate(**config.parity.model_dump())
+        self._baseline = next((name for name in config.arms if config.arm[name].role == "baseline"), None)
+        self._expected: Parity | None = None
+        self._vocabulary = evidence.Vocabulary()
+        self._room = ROOM_BYTES
+
+    def prepare(self, run: Run) -> None:
+        receipt = run.receipt
+        receipt.unit, receipt.gate, receipt.data = self.config.unit, self._gate, self._data
+        names = [gpu.name for gpu in nvidia.visible()]
+        receipt.environment.devices += [Device(type="gpu", name=n, count=names.count(n)) for n in dict.fromkeys(names)]
+        receipt.limits += [
+            "The work done and the evidence are as the programs, or the config, state them.",
+            "Parity is agreement with the baseline. It does not show that the baseline is right.",
+            "The devices and packages are those that the harness sees; a program may use others.",
+        ]
+        if self.config.protocol.rounds == 1:
+            receipt.limits.append("Each arm ran in one round; protocol.rounds=3 measures the spread between rounds.")
+
+    def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
+        arm = Arm(name=turn.name, role=self.config.arm[turn.name].role, status="ok")
+        if self._baseline:
+            commands = self.config.stored()["arm"]
+            arm.features = sharing.differences(commands[turn.name], commands[self._baseline])
+        program = Program(self.config, turn.name, run.supervisor, report)
+        try:
+            program.run()
+            arm = self._judged(self._timed(arm, program), turn, run.receipt)
+        except NoResult as stop:
+            arm.status, arm.reason = stop.status, str(stop)
+        except ProtocolError as error:
+            arm.status, arm.reason = "failed", f"the program {error}"
+        if arm.status not in ("ok", "unsupported"):
+            _show_log(run, turn.name, program.log)
+        return arm
+
+    def finish(self, run: Run) -> None:
+        receipt = run.receipt
+        timed = [arm for arm in receipt.arms if arm.status == "ok"]
+        receipt.warnings += self._warnings(timed, receipt.baseline)
+        for arm in timed:
+            observed = arm.details["harness_seconds"]
+            own = sum(sample.seconds for sample in arm.samples if sample.round == 0)
+            if arm.clock == "program" and isinstance(observed, float) and own < 0.9 * observed:
+                receipt.limits.append(
+                    f"{arm.name}'s clock covers {own / observed:.0%} of the time that its steps took."
+                )
+            if arm.clock == "harness" and self.config.arm[arm.name].relaunch:
+                receipt.limits.append(
+                    f"{arm.name} was launched for each step, so its times include starting or ending."
+                )
+
+    def _timed(self, arm: Arm, program: Program) -> Arm:
+        tally, protocol = program.tally, self.config.protocol
+        found = timing(tally, protocol.warmup_steps, protocol.passes, self.config.arm[arm.name].clock)
+        transcripts = list(map(self._vocabulary.transcript, tally.texts))
+        return arm.model_copy(
+            update={
+                "samples": found.samples,
+                "clock": found.clock,
+                "setup_seconds": found.setup_seconds,
+                "parity": Parity(losses=tally.losses, outputs=tally.outputs, transcripts=transcripts),
+                "details": {
+                    "warmup_steps": found.warmup_steps,
+                    "steps_per_pass": found.steps_per_pass,
+                    "harness_seconds": found.harness_seconds,
+                },
+            }
+        )
+
+    def _judged(self, arm: Arm, turn: Turn, receipt: Receipt) -> Arm:
+        """The receipt keeps the evidence of an arm's first turn. That of later turns is checked and dropped."""
+        size = len(arm.model_dump_json(exclude=None if turn.first else {"parity"}))
+        if size > self._room:
+            limit = f"{store.MAX_BYTES // 2**20} MiB"
+            raise ProtocolError(f"gave more evidence than fits in a receipt of {limit}; set steps_per_pass")
+        self._room -= size
+        if turn.first and turn.name == self._baseline:
+            self._expected = arm.parity
+        arm.parity = judge_outputs(arm.parity, self._expected, self._gate)
+        failures = "; ".join(arm.parity.failures)
+        if turn.first:
+            if failures:
+                arm.status, arm.reason = "parity_failed", failures
+            return arm
+        first = next(earlier for earlier in receipt.arms if earlier.name == turn.name)
+        if arm.clock != first.clock or arm.parity.errors.keys() != first.parity.errors.keys():
+            raise ProtocolError("reported other kinds of time or evidence than in its first run")
+        if failures and turn.name != self._baseline:
+            raise NoResult("failed", f"parity failed: {failures}")
+        if failures and turn.closing:
+            receipt.warnings.append(f"The baseline does not agree with its own first run ({failures}). Is it seeded?")
+        return arm
+
+    def _warnings(self, timed: list[Arm], baseline: Arm | None) -> Iterator[str]:
+        least = self.config.protocol.min_pass_s
+        if short := [arm.name for arm in timed if statistics.median(s.seconds for s in arm.samples) < 0.8 * least]:
+            yield f"Passes were shorter than protocol.min_pass_s={least:g}, and may be noisy: {', '.join(short)}."
+        if len({(arm.clock, bool(self.config.arm[arm.name].relaunch)) for arm in timed}) > 1:
+            yield "The arms were not all timed in the same way, so their times may not cover the same things."
+        if baseline and baseline.samples:
+            theirs = statistics.mean(sample.work for sample in baseline.samples)
+            for arm in timed:
+                ours = statistics.mean(sample.work for sample in arm.samples)
+                if abs(ours / theirs - 1) > 0.01:
+                    yield f"{arm.name} counted {ours:,.6g} {self.config.unit} a pass, and the baseline {theirs:,.6g}."
+        for name, path in self._inputs.items():
+            with contextlib.suppress(OSError):
+                if evidence.stamps(path) == self._stamps[name]:
+                    continue
+            yield f"inputs.{name} changed during the run, so the arms may not have read the same bytes."
+
+
+def _show_log(run: Run, name: str, log: bytes) -> None:
+    """A log is not scrubbed, so it goes to the terminal and beside the receipt."""
+    if not log.strip():
+        return
+    for line in [line for line in log.decode(errors="replace").splitlines() if line.strip()][-SHOWN_LINES:]:
+        run.progress.say(f"  | {line[:300]}")
+    with contextlib.suppress(OSError):
+        (folder := run.out / "logs").mkdir(parents=True, exist_ok=True)
+        number = len(list(folder.glob(f"{run.receipt.id}-*")))
+        kept = folder / f"{run.receipt.id}-{re.sub(r'[^A-Za-z0-9-]', '_', name)[:60]}-{number}.log"
+        kept.write_bytes(log)
+        run.progress.say(f"Log of {name}: {kept}")

@@ -1,0 +1,96 @@
+"""One turn of one arm: launch its program, once or once a step, and tally what it reports."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from ...receipts.schema import Status
+from ..processes import Supervisor
+from ..progress import Report
+from . import evidence
+from .launch import Launch, command_of
+from .lines import ProtocolError, from_json, from_pattern
+from .listen import STDOUT, Line, Listener
+from .settings import CommandConfig
+from .steps import Tally
+
+OUT_OF_MEMORY = re.compile(rb"out of memory|OutOfMemoryError|\bMemoryError|std::bad_alloc|can't allocate memory", re.I)
+
+
+class NoResult(Exception):
+    """The arm ends here, with this status. The message is its reason."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Program:
+    """`log` holds the end of its last launch's output, which may be private and never goes into the receipt."""
+
+    def __init__(self, config: CommandConfig, name: str, supervisor: Supervisor, report: Report) -> None:
+        self._config, self._name, self._supervisor, self._report = config, name, supervisor, report
+        self._arm = arm = config.arm[name]
+        self.tally = Tally(config.unit, arm.work, bool(arm.relaunch), config.steps if config.steps_per_pass else None)
+        self.log = b""
+
+    def run(self) -> None:
+        """Raises NoResult or ProtocolError."""
+        for _ in range(self._config.steps if self._arm.relaunch else 1):
+            with tempfile.TemporaryDirectory(dir=self._supervisor.scratch, ignore_cleanup_errors=True) as scratch:
+                launch = command_of(self._config, self._name, scratch)
+                try:
+                    before = [evidence.stamps(path) for path in launch.output_files]
+                    self._listen(launch)
+                    for number, (path, old) in enumerate(zip(launch.output_files, before, strict=True)):
+                        self.tally.outputs.append(_written(path, old, number))
+                except OSError as error:
+                    raise ProtocolError(f"left output_files that cannot be read: {error.strerror}") from None
+
+    def _listen(self, launch: Launch) -> None:
+        tally, timeout_s = self.tally, self._config.protocol.timeout_s
+        listener = Listener(self._supervisor, launch, timeout_s)
+        try:
+            with listener.running() as lines:
+                tally.begin(listener.started)
+                for line in lines:
+                    self._report(f"step {len(tally.steps) + 1}")
+                    if line:
+                        self._read(line)
+                    if tally.full:
+                        break
+        except OSError as error:
+            raise NoResult("failed", f"the program could not be started: {error.strerror}") from None
+        finally:
+            self.log = listener.log
+        if (ending := listener.ending) and not tally.full:
+            where = f"in step {len(tally.steps) + 1}"
+            if ending.index is None:
+                hint = "" if tally.stop_after or not tally.steps else "; steps_per_pass stops a long run early"
+                raise NoResult("failed", f"the program timed out at protocol.timeout_s={timeout_s:g} {where}{hint}")
+            if not ending.out_of_memory and OUT_OF_MEMORY.search(self.log[-4096:]):
+                raise NoResult("oom", f"the program said that it ran out of memory, and {ending} {where}")
+            raise NoResult("oom" if ending.out_of_memory else "failed", f"the program {ending} {where}")
+        tally.end(listener.ended)
+
+    def _read(self, line: Line) -> None:
+        try:
+            if self._arm.pattern is not None:
+                event = from_pattern(line.text, self._arm.pattern)
+            else:
+                event = from_json(line.text) if line.stream == STDOUT else None
+            if event and event.unsupported is not None:
+                raise NoResult("unsupported", event.unsupported[:300].encode(errors="replace").decode())
+            if event:
+                self.tally.add(event, line.at)
+        except ProtocolError as error:
+            raise NoResult("failed", f"line {line.number} of {line.stream} {error}") from None
+
+
+def _written(path: Path, before: dict[Path, tuple[int, ...]], number: int) -> str:
+    """The hash of an output. A file that an earlier arm left there is no evidence for this one."""
+    now = evidence.stamps(path)
+    if not now or now.items() & before.items():
+        stale = "; an older file is there" if now else ""
+        raise ProtocolError(f"did not write item {number + 1} of output_files{stale}")
+    return evidence.sha256(path)

@@ -1,0 +1,67 @@
+"""A command as a receipt may hold it: with placeholders for paths, addresses and credentials."""
+
+import difflib
+import itertools
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ...receipts.privacy import SECRET_NAME, scrub, scrub_path
+
+NO_SECRET = re.compile(r"TOKENS|AUTHOR(?!IZ)", re.IGNORECASE)  # as in --max-tokens
+# A path below the current folder, or below a placeholder, says nothing about the machine.
+LOCAL = re.compile(r"(\./|\{\w+\}/)(.*)", re.DOTALL)
+ASSIGNMENT = re.compile(r"((?:[-+\w.]+=)*[-+\w.]+)=(.*)", re.DOTALL)
+
+
+def arm(settings: Mapping[str, Any]) -> dict[str, Any]:
+    argv = settings["argv"]
+    shared = {**settings, "argv": [_word(argv[0], program=True)]}
+    for before, word in itertools.pairwise(argv):
+        is_value = before.startswith("-") and "=" not in before and not word.startswith("--")
+        shared["argv"].append(_value(before, word) if is_value else _word(word))
+    for key in ("options", "env"):
+        shared[key] = {name: _value(name, value) for name, value in settings[key].items()}
+    if "output_files" in settings:
+        shared["output_files"] = [_word(path) for path in settings["output_files"]]
+    if "pattern" in settings:
+        shared["pattern"] = scrub(settings["pattern"])
+    return shared
+
+
+def differences(ours: Mapping[str, Any], baseline: Mapping[str, Any]) -> list[str]:
+    """How one shared command departs from another."""
+    found = []
+    matcher = difflib.SequenceMatcher(None, baseline["argv"], ours["argv"], autojunk=False)
+    for change, start, end, our_start, our_end in matcher.get_opcodes():
+        old, new = shlex.join(baseline["argv"][start:end]), shlex.join(ours["argv"][our_start:our_end])
+        if change != "equal":
+            found.append(f"{new} for {old}" if new and old else new or f"no {old}")
+    for key in ("options", "env"):
+        for name in baseline[key] | ours[key]:
+            if (value := ours[key].get(name)) != baseline[key].get(name):
+                found.append(f"no {name}" if value in (None, False) else name if value is True else f"{name}={value}")
+    return [text if len(text) <= 120 else f"{text[:117]}..." for text in found]
+
+
+def _value(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return "<secret>" if SECRET_NAME.search(NO_SECRET.sub("", name.replace("-", "_"))) else _word(value)
+
+
+def _word(word: str, program: bool = False) -> str:
+    if word == sys.executable:
+        return "{python}"
+    if found := ASSIGNMENT.fullmatch(word):
+        return f"{found[1]}={_value(found[1], found[2])}"
+    if found := LOCAL.fullmatch(word):
+        return found[1] + scrub(found[2])
+    if scrub_path(word) == word:
+        return scrub(word)
+    # A file's own name tells whoever runs the receipt again what to supply.
+    name = re.split(r"[\\/]", word)[-1]
+    is_file = re.fullmatch(r"[\w+-]+(\.\w+)*", name) and (program or "." in name)
+    return f"<path>/{scrub(name)}" if is_file else "<path>"
