@@ -7,13 +7,14 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .config import Config
-from .errors import InputError, first_line
+from .errors import InputError
 from .families import parse_config
 
 CONFIGS = "gpu_receipts.conf"
@@ -37,7 +38,8 @@ def loader(config_dir: str | None = None) -> Iterator[Any]:
         configs = GlobalHydra.instance().config_loader()
         if config_dir is not None:
             require_folder(config_dir)
-            configs.get_search_path().append("command-line", f"file://{Path(config_dir).resolve()}")
+            last = SearchPathQuery(provider="schema")
+            configs.get_search_path().prepend("command-line", f"file://{Path(config_dir).resolve()}", last)
             configs.repository.initialize_sources(configs.get_search_path())  # type: ignore[attr-defined]
         yield configs
 
@@ -62,8 +64,8 @@ def short_errors() -> Iterator[None]:
         slurm = " Run: pip install hydra-submitit-launcher" if "submitit" in str(error.missing_cfg_file) else ""
         raise InputError(f"there is no config {error.missing_cfg_file}.{slurm or options}") from None
     except OverrideParseException as error:
-        cause = first_line(error).removeprefix(f"Error parsing override '{error.override}'")
-        raise InputError(f"cannot read the override {error.override}: {cause.strip()}") from None
+        cause = str(error).removeprefix(f"Error parsing override '{error.override}'").split("See https")[0]
+        raise InputError(f"cannot read the override {error.override}: {' '.join(cause.split())[:200]}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         lines = [line.strip() for line in (str(error) or str(error.__cause__)).splitlines() if line.strip()]
         raise InputError(" ".join(lines[:2]).split(" See https")[0]) from None

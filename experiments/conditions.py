@@ -15,6 +15,7 @@ from .claims import Claim
 from .environment import cores
 
 SAMPLE_SECONDS = 0.5
+LINGER_SECONDS = 1.0  # the driver lists a worker for a moment after it has ended
 BUSY_SHARE = 0.2  # of the cores that this process may use
 CPUS = Path("/sys/devices/system/cpu")
 
@@ -83,7 +84,7 @@ class Watch:
     def _shared_gpus(self) -> Iterator[str]:
         for gpu in self._gpus:
             if gpu.other_processes():
-                time.sleep(1)  # the driver lists a worker for a moment after it has ended
+                time.sleep(LINGER_SECONDS)
                 if gpu.other_processes():
                     yield f"Other processes held {gpu.name}"
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..receipts import compare, table
-from ..receipts.schema import Origin, Receipt
+from ..receipts.schema import Model, Origin, Receipt
 from ..receipts.verify import load, published
 from .config import MAX_TOKENS, Config, TrainingConfig
 from .errors import InputError
 from .families import family
-from .harness import succeeded
+from .harness import STAND_IN_LIMITS, succeeded
 from .replay import config_of
 from .run import measure
 from .stand_ins import stand_in
@@ -20,22 +20,26 @@ def reproduce(source: str, overrides: Sequence[str], allow_commands: bool = Fals
     old = load(source)
     if old.evidence != "measured":
         if old.id not in published() or old.digest != load(old.id).digest:
-            raise InputError(f"{source} is {old.evidence}, with no experiment to run; `list` shows the claims that have one")
+            raise InputError(f"{source} is {old.evidence} and has no stand-in; `list` shows the claims that have one")
         return stand_in(old, overrides)
     config = _reading_the_same(config_of(old, overrides), old)
     if config.family == "command":
         _show_commands(config, allow_commands)
 
-    def confirm(what: str, expected: str | None, found: str | None) -> None:
+    def confirm(what: str, expected: str | None, found: str | None, kind: str = "hash") -> None:
         if expected and found != expected and not other_data:
+            shown = 12 if kind == "hash" else 120
             raise InputError(
-                f"not comparable: the hash of {what} is {(found or 'missing')[:12]}, and the receipt's is "
-                f"{expected[:12]}. Give the original, or add --other-data to measure anyway"
+                f"not comparable: the {kind} of {what} is {(found or 'missing')[:shown]}, and the receipt's is "
+                f"{expected[:shown]}. Give the original, or add --other-data to measure anyway"
             )
 
     def confirm_prepared(new: Receipt) -> None:
         if old.model and new.model:
             confirm("model.source's weights", old.model.weights_sha256, new.model.weights_sha256)
+            if old.config.get("model") == new.config.get("model"):  # a folder or a hub name, with random weights
+                confirm("model.source", _outline(old.model), _outline(new.model), kind="shape")
+        new.limits += [limit for limit in STAND_IN_LIMITS.values() if limit in old.limits]
         for name, expected in old.data.inputs.items() if old.data else ():
             confirm(f"inputs.{name}", expected, new.data.inputs.get(name) if new.data else None)
 
@@ -47,8 +51,14 @@ def reproduce(source: str, overrides: Sequence[str], allow_commands: bool = Fals
     comparison = compare.compare(old, new)
     answer, reasons = compare.outcome(comparison)
     table.show("", compare.render(comparison, ("receipt", "now")), "", table.line(f"Result: {answer}", "bold"))
+    if {*STAND_IN_LIMITS.values()} & {*old.limits}:
+        reasons.append("That is said of this receipt, and not of the published claim that it stands in for.")
     table.show(*(table.line(f"  {reason}") for reason in reasons))
     return 0 if answer != "differs" and succeeded(new) else 1
+
+
+def _outline(model: Model) -> str:
+    return f"{model.architecture} with {model.parameters:,} parameters"
 
 
 def _reading_the_same(config: Config[Any], old: Receipt) -> Config[Any]:

@@ -81,7 +81,9 @@ def launch(
             (result,) = launcher.launch([job.overrides], initial_job_idx=job.number)
             crash = result.return_value
         except Exception as error:
-            crash = f"{first_line(error).rstrip('.')}. Its logs are in {folder}"
+            lost = type(error).__name__ == "UncompletedJobError"  # submitit's, which is optional
+            cause = "it was killed, or ran out of time or memory" if lost else first_line(error).rstrip(".")
+            crash = f"{cause}. Its logs are in {folder}"
         if crash:
             crashes[job.number] = crash
 

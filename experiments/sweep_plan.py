@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +17,10 @@ from .config import Config
 from .errors import InputError
 from .families import family, parse_config
 from .progress import Progress
+from .replay import PLACEHOLDER
 
 MAX_JOBS = 1000
-GROUPS = ("model", "data")  # their values name a config, whatever paths it holds
+GROUPS = ("experiment", "model", "data", "tracker")  # their values name a config, whatever paths it holds
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ class Job:
             kept: Any = stored
             for part in key.replace("every_arm.", f"arm.{self.config.arms[0]}.").split("."):
                 kept = kept.get(part) if isinstance(kept, dict) else kept
-            hidden = key == "out" or key.startswith("tracker.") or re.search("<(path|secret)>", str(kept))
-            values[key] = "<private>" if hidden and key not in GROUPS else scrub(value)
+            hidden = kept is None or PLACEHOLDER.search(str(kept))
+            harmless = key in GROUPS or key.endswith(".extends") or value == "null"
+            values[key] = "<private>" if hidden and not harmless else scrub(value)
         return values
 
 

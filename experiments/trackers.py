@@ -1,9 +1,11 @@
-"""One receipt as one run of an accelerate tracker: `python -m gpu_receipts.experiments.trackers SETTINGS RECEIPT NOTE`."""
+"""One receipt as one run of an accelerate tracker. `tracking` starts this module with SETTINGS RECEIPT NOTE."""
 
 import os
 import re
+import shlex
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,10 @@ from ..receipts.report.markdown import arm_table
 from ..receipts.schema import Receipt
 from .config import Tracker
 from .errors import first_line
-from .tracking import advice
+from .tracking import ONLINE
 
 
-def to_wandb(settings: Tracker, receipt: Receipt, path: Path) -> str:
+def to_wandb(settings: Tracker, receipt: Receipt, path: Path, going_online: Callable[[], None]) -> str:
     import wandb
     from accelerate.tracking import WandBTracker
 
@@ -24,6 +26,8 @@ def to_wandb(settings: Tracker, receipt: Receipt, path: Path) -> str:
         return "Nothing was logged, as WANDB_MODE is disabled."
     offline = settings.mode == "offline" or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
     offline = offline or not wandb.login(prompt=False, verify=False)
+    if not offline:
+        going_online()
     if settings.dir:
         Path(settings.dir).expanduser().mkdir(parents=True, exist_ok=True)
     # W&B gets what the receipt holds, and none of the host name, command line, code or console that it would add.
@@ -71,7 +75,6 @@ def to_tensorboard(settings: Tracker, receipt: Receipt, path: Path) -> str:
         raise ImportError("it is not installed; run: pip install tensorboard")
     folder = Path(settings.dir).expanduser() if settings.dir else path.parent / "tensorboard"
     tracker = TensorBoardTracker(f"{receipt.sweep.id}/{receipt.id}" if receipt.sweep else receipt.id, folder)
-    tracker.main_process_only = False  # asking for the rank would join whatever process group the variables name
     tracker.start()
     # accelerate's own call puts the config in a run apart from the figures, where the HParams view cannot pair them.
     config = {key: v if isinstance(v, int | float) else str(v) for key, v in flatten(receipt.config).items()}
@@ -81,6 +84,10 @@ def to_tensorboard(settings: Tracker, receipt: Receipt, path: Path) -> str:
     tracker.log({"summary": arm_table(receipt)}, step=0)
     tracker.finish()
     return advice("Logged. To look", "tensorboard", "--logdir", folder)
+
+
+def advice(what: str, *words: object) -> str:
+    return f"{what}: {shlex.join(map(str, words))}"
 
 
 def curves(receipt: Receipt) -> dict[int, dict[str, float]]:
@@ -120,8 +127,14 @@ def _keys(receipt: Receipt) -> list[str]:
 
 def main(settings: Tracker, path: Path, note: Path) -> int:
     try:
-        log = to_wandb if settings.name == "wandb" else to_tensorboard
-        note.write_text(log(settings, store.read(path), path), encoding="utf-8")
+        from accelerate import PartialState
+
+        PartialState(cpu=True)  # its trackers refuse to start without one
+        if settings.name == "wandb":
+            outcome = to_wandb(settings, store.read(path), path, note.with_suffix(ONLINE).touch)
+        else:
+            outcome = to_tensorboard(settings, store.read(path), path)
+        note.write_text(outcome, encoding="utf-8")
     except Exception as error:
         note.write_text(first_line(error), encoding="utf-8")
         return 1

@@ -2,7 +2,7 @@
 
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError
 
 from ..schema import Arm, Count, Positive, Seconds
 
@@ -43,7 +43,14 @@ class Scaling(Part):
     rows: list[Step]
 
 
-PartType = TypeVar("PartType", bound=Part)
+class Held(Part):
+    micro_batches: Count
+    peak_activation_bytes: list[Count] = []
+    """Of each rank."""
+
+
+MemorySweep = RootModel[list[Held]]
+PartType = TypeVar("PartType", bound=BaseModel)
 
 
 def read(kind: type[PartType], arm: Arm, key: str) -> PartType | None:

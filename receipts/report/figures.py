@@ -9,14 +9,22 @@ from ..ranking import by_workload
 from ..schema import Arm, Receipt
 from ..table import RATES, rate_text, ratio_text, speedup_text
 from .charts import Bar, Series, bars, colour, figure, legend, lines, text
-from .details import Bubble, Scaling, Split, Timeline, read
+from .details import Bubble, MemorySweep, Scaling, Split, Timeline, read
 
 KINDS = {"forward": "c0", "backward": "c1", "weights": "c2", "optimizer": "c3", "transfer": "c4"}
 MAX_SERIES = 16
+AGREEING = "Curves that agree lie on top of each other."
 
 
 def of_receipt(receipt: Receipt) -> str:
-    drawn = [*_losses(receipt), _memory(receipt), _gaps(receipt), _budget(receipt), _claim(receipt)]
+    drawn = [
+        *_losses(receipt),
+        _memory(receipt),
+        _activations(receipt),
+        _gaps(receipt),
+        _budget(receipt),
+        _claim(receipt),
+    ]
     drawn += [_split(arm) + _scaling(arm) for arm in receipt.arms]
     return "".join([_ladder(receipt), *drawn, _timelines(receipt)])
 
@@ -30,7 +38,7 @@ def rungs(receipt: Receipt) -> list[Bar]:
             low, high = (end * arm.rate / arm.speedup for end in arm.speedup_interval)
             interval = low, high
         tie = "no difference" * (arm.verdict == "no difference")
-        label = ", ".join(filter(None, [stated_rate(arm, receipt), speedup_text(arm), tie]))
+        label = " · ".join(filter(None, [stated_rate(arm, receipt), speedup_text(arm), tie]))
         style = arm.role if ranked(arm) or not arm.samples else "unranked"
         rows.append(Bar(arm.name, arm.rate, label, f"{receipt.evidence} {style}", interval))
     return rows
@@ -51,7 +59,7 @@ def _losses(receipt: Receipt) -> Iterator[str]:
     against = receipt.reference or (receipt.baseline and receipt.baseline.parity)
     arms = [(arm.name, colour(at), arm.parity.losses) for at, arm in enumerate(receipt.arms)]
     reference = [curve("fp32 reference", "ink dashed", receipt.reference.losses)] if receipt.reference else []
-    yield figure("Loss", receipt.evidence, lines([*(curve(*arm) for arm in arms), *reference], "step"))
+    yield figure("Loss", receipt.evidence, lines([*(curve(*arm) for arm in arms), *reference], "step"), AGREEING)
     if against and against.losses:
         gaps = [
             curve(name, style, [None if a is None or b is None else a - b for a, b in zip(losses, against.losses)])  # noqa: B905
@@ -70,6 +78,15 @@ def _memory(receipt: Receipt) -> str:
     return figure("Peak memory", receipt.evidence, bars(rows))
 
 
+def _activations(receipt: Receipt) -> str:
+    series = []
+    for at, arm in enumerate(receipt.arms):
+        if sweep := read(MemorySweep, arm, "memory_sweep"):
+            held = [(row.micro_batches, row.peak_activation_bytes) for row in sweep.root]
+            series.append(Series(arm.name, colour(at), [(count, max(ranks) / 2**20) for count, ranks in held if ranks]))
+    return figure("Activations on the fullest rank, MiB", receipt.evidence, lines(series, "micro-batches", zero=True))
+
+
 def _gaps(receipt: Receipt) -> str:
     series = []
     for at, arm in enumerate(receipt.arms):
@@ -81,7 +98,8 @@ def _gaps(receipt: Receipt) -> str:
 def _budget(receipt: Receipt) -> str:
     runs = [(arm, arm.projection) for arm in receipt.arms if arm.projection]
     rows = [
-        Bar(arm.name, run.seconds, f"{run.seconds:,.0f} s {ratio_text(run.speedup)}", "projected") for arm, run in runs
+        Bar(arm.name, run.seconds, f"{run.seconds:,.0f} s · {ratio_text(run.speedup)}".strip(" ·"), "projected")
+        for arm, run in runs
     ]
     title = f"Time for {receipt.token_budget or 0:,} tokens"
     return figure(title, "projected", bars(rows), runs[0][1].formula if runs else "")
@@ -109,7 +127,7 @@ def _split(arm: Arm) -> str:
         times = {name: value for name, value in seconds.items() if isinstance(value, float) and 0 <= value < 1e30}
         body += bars([Bar(name.replace("_", " "), value, f"{value * 1000:,.1f} ms") for name, value in times.items()])
     verdict = str(arm.details.get("verdict") or "")
-    return figure(f"{arm.name}: share of a step's FLOPs, and its time", "measured", body, verdict)
+    return figure(f"{arm.name}: share of a step's FLOPs, and its time", "measured", body, verdict, wide=True)
 
 
 def _scaling(arm: Arm) -> str:
@@ -118,10 +136,10 @@ def _scaling(arm: Arm) -> str:
     rows = []
     for row in scaling.rows:
         name = f"{row.schedule} on {row.devices}"
-        label = f"{rate_text(row.tokens_per_s)}, {ratio_text(row.speedup)}, projected"
+        label = f"{rate_text(row.tokens_per_s)} · {ratio_text(row.speedup)} · projected"
         rows.append(Bar(name, row.tokens_per_s, label, "projected"))
         if measured := row.measured_tokens_per_s:
-            rows.append(Bar(name, measured, f"{rate_text(measured)}, measured"))
+            rows.append(Bar(name, measured, f"{rate_text(measured)} · measured"))
     return figure(f"{arm.name} on more devices, tokens/s", "projected", bars(rows), scaling.formula, wide=True)
 
 
