@@ -4,7 +4,9 @@ defaults:
   - hybrid
   - _self_
 
-arms: [naive, opencl, hybrid, torch-cpu]
+arms: [torch-cpu, opencl, hybrid]
+arm:
+  torch-cpu: {role: baseline} # on one core, `naive` is a hundred times slower than any of these
 device: cpu
 opencl:
   device: cpu
@@ -14,6 +16,7 @@ model:
   shape:
     hidden_size: 256
     intermediate_size: 768
+workload:
+  batch_size: 16
 protocol:
   rounds: 3
-  warmup_steps: 1 # a step of `naive` takes seconds

@@ -1,0 +1,11 @@
+# @package _global_
+# A first look at a device, short enough for OpenCL on two CPU cores.
+defaults:
+  - hybrid
+  - override /protocol: quick
+  - _self_
+
+arms: [naive, opencl, hybrid, torch-cpu]
+workload:
+  batch_size: 2
+  seq_len: 128
