@@ -128,10 +128,11 @@ def _choose(job: Job, group: Group, options: StepOptions, make: Callable[[Plan],
         job.progress("timing each part of the model")
         costs = group.gather(measure_costs(job.spec, job.weights, options, job.batch(0), job.device, plans[0].ranks))[0]
         listed = short_list(plans, config.workload.batch_size // size, costs, group.link, rebalance)
+        worth_timing = len(listed) > 1 and not group.seat.shared
         search = []
         for plan, predicted in listed.items():
             job.progress(f"trying {plan.schedule} with layers {list(plan.partition)}")
-            tried = trial_seconds(partial(make, plan), job.batch(0)) if len(listed) > 1 else None
+            tried = trial_seconds(partial(make, plan), job.batch(0)) if worth_timing else None
             search.append({**vars(plan), "predicted_seconds": predicted, "measured_seconds": tried})
         if group.seat.rank == 0:
             path.write_text(json.dumps(search), encoding="utf-8")

@@ -17,7 +17,7 @@ from .graphed import GraphedStage, fixed_gradients, stage_class
 from .stage import Attention, MicroBatch, Stage, optimizer_for, split
 from .tracer import Tracer
 
-REPEATS = 7
+REPEATS = 15
 MOST_LAYERS = 8  # more would take longer and tell no more: by now the weights have left any cache
 
 
@@ -57,13 +57,18 @@ def measure_costs(
     layers = min(max(spec.layers // ranks, 1), MOST_LAYERS)
 
     def cost(count: int, first: bool = False, last: bool = False) -> Cost:
-        timings = []
-        for apart in (False, True):
+        def timed(apart: bool) -> dict[str, float]:
             with device:
                 stage = stage_class(options)(spec, range(count), first, last, options, apart)
             stage.model.load(weights)
-            timings.append(_time(stage, micro, apart))
-        whole, parts = timings
+            return _time(stage, micro, apart)
+
+        parts = timed(apart=True)
+        if "accumulate" in options.kernels and "overlap" not in options.kernels:
+            # The same products in another order. A second timing would only add noise between the schedules.
+            whole = parts | {"backward": parts["backward"] + parts["weights"]}
+        else:
+            whole = timed(apart=False)
         return Cost(whole["forward"], whole["backward"], parts["backward"], parts["weights"], whole["optimizer"])
 
     with Attention(spec, options).chosen_for(micro):
@@ -97,7 +102,7 @@ def _time(stage: Stage, micro: MicroBatch, apart: bool) -> dict[str, float]:
     def work() -> None:
         for _ in range(REPEATS):
             passes()
-        for _ in range(0 if apart else 3):
+        for _ in range(3):
             with tracer.span("optimizer"):
                 optimizer.step()
 

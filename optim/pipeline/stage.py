@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +24,24 @@ from ..native.products import Operand, Products, accumulate
 from ..native.tuned import tuned_options
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings
+from .cpu_ops import written_out
+from .packed import PackedProducts, can_pack
 
 PLAIN = StepOptions(model="compact", optimizer="fused", micro_batch=1)
+
+
+@dataclass(frozen=True)
+class StageOptions(StepOptions):
+    """A step's switches, and two for the small micro-batches of a stage on a CPU."""
+
+    cpu_ops: bool = False
+    """The norm, RoPE and MLP of `cpu_ops`, which stand in for the Triton kernels."""
+    packed_weights: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.cpu_ops or self.packed_weights) and (self.precision, self.kernels) != ("fp32", ("accumulate",)):
+            raise ValueError("cpu_ops and packed_weights need precision=fp32 and kernels=[accumulate]")
 
 
 class MicroBatch(NamedTuple):
@@ -99,20 +115,27 @@ class Stage(nn.Module):
         """Whether weight gradients bypass autograd, so that `weight_work` must follow each backward pass."""
         deferred = split and self.own_products
         self.products = DeferredProducts() if deferred else Products(overlap="overlap" in options.kernels)
+        extra = StageOptions(**vars(options))
+        self._packed = PackedProducts(self.products) if extra.packed_weights else None
+        products = self._packed or self.products
+        ops = fused_ops(spec, options, products)
         self.model = Llama(
             spec,
             layers,
             first=first,
             last=last,
             dtype=compute_dtype(options),
-            ops=fused_ops(spec, options, self.products),
+            ops=written_out(ops, products) if extra.cpu_ops else ops,
             recompute=options.checkpoint,
         )
         self.losses: list[Tensor] = []
         self._pending: Iterator[MicroBatch] = iter(())
 
     def feed(self, micro_batches: Iterable[MicroBatch]) -> None:
+        """Starts a step. The weights must stay as they are until its last pass."""
         self._pending, self.losses = iter(micro_batches), []
+        if self._packed:
+            self._packed.forget()
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.compute(x, next(self._pending))
@@ -145,9 +168,11 @@ class Stage(nn.Module):
 
 def tuned_stage_options(
     spec: ModelSpec, device: torch.device, shape: tuple[int, int], precision: Precision, packed: bool = False
-) -> StepOptions:
+) -> StageOptions:
     """The best options for micro-batches of this shape. The residual stream crosses between ranks, and stays fp32."""
-    return replace(tuned_options(spec, device, shape, precision, packed), residual="fp32", micro_batch=shape[0])
+    best = vars(tuned_options(spec, device, shape, precision, packed)) | {"residual": "fp32", "micro_batch": shape[0]}
+    on_cpu = device.type == "cpu" and precision == "fp32"
+    return StageOptions(**best, cpu_ops=on_cpu, packed_weights=on_cpu and can_pack())
 
 
 def compute_dtype(options: StepOptions) -> torch.dtype:
@@ -156,7 +181,9 @@ def compute_dtype(options: StepOptions) -> torch.dtype:
 
 def require(options: StepOptions, device: torch.device) -> None:
     """Raises Unsupported for a switch that a stage would not honour."""
+    packs = StageOptions(**vars(options)).packed_weights
     for lacking, what in (
+        (packs and not (device.type == "cpu" and can_pack()), "packed_weights without oneDNN on an x86 CPU"),
         (options.model != "compact", "model=transformers"),
         (options.compile, "compile"),
         (options.residual != "fp32", f"residual={options.residual}"),

@@ -16,7 +16,7 @@ from .staged import StagedTrainer
 
 # The model of a step is good to about this share, so a plan that it puts further behind is not worth a trial.
 MARGIN = 0.10
-TRIAL_STEPS = 3
+TRIAL_STEPS = 5
 
 
 def short_list(
