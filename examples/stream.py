@@ -1,6 +1,6 @@
 """Feed a clip to wav2vec 2.0 as a microphone would, in frames of 80 ms. Measured by `example-stream`.
 
-Each frame in gives one packet out: the letters of the frame LOOK_AHEAD before it.
+Every CHUNK frames in give one packet out: the letters of the frames LOOK_AHEAD before them.
 """
 
 import argparse
@@ -16,6 +16,7 @@ SENTENCE = "The children watched the river from the window of the morning train.
 FRAME = 1280  # samples
 FRAME_SECONDS = FRAME / clips.RATE
 WARMUP_FRAMES = 2
+CHUNK = 2  # frames
 LOOK_BACK, LOOK_AHEAD = 8, 4  # frames of context; the model keeps no state, so it reads them again each time
 LETTERS = FRAME // 320  # the model gives one for every 320 samples
 EDGE = 80  # and looks at 400
@@ -23,15 +24,18 @@ EDGE = 80  # and looks at 400
 
 class Recognizer:
     def __init__(self, model: Wav2Vec2ForCTC) -> None:
-        self.model = model
-        self.window = torch.zeros((LOOK_BACK + 1 + LOOK_AHEAD) * FRAME + EDGE)
+        self.model, self.heard = model, 0
+        self.window = torch.zeros((LOOK_BACK + CHUNK + LOOK_AHEAD) * FRAME + EDGE)
 
     @torch.inference_mode()
     def hear(self, frame: torch.Tensor) -> list[int]:
-        self.window = torch.cat([self.window[FRAME:], frame])
+        """The letters of a chunk, or none while one is still filling."""
+        self.window, self.heard = torch.cat([self.window[FRAME:], frame]), self.heard + 1
+        if self.heard % CHUNK:
+            return []
         normalized = F.layer_norm(self.window, self.window.shape, eps=1e-7)
         logits = self.model(normalized[None].to(self.model.dtype)).logits[0]
-        return logits[LOOK_BACK * LETTERS :][:LETTERS].argmax(-1).tolist()
+        return logits[LOOK_BACK * LETTERS :][: CHUNK * LETTERS].argmax(-1).tolist()
 
 
 def say(**line: object) -> None:
@@ -49,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
 
     audio = clips.load(args.clip, SENTENCE)
-    frames = F.pad(audio, (0, -len(audio) % FRAME + LOOK_AHEAD * FRAME)).view(-1, FRAME)
+    frames = F.pad(audio, (0, -len(audio) % (CHUNK * FRAME) + LOOK_AHEAD * FRAME)).view(-1, FRAME)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = Wav2Vec2ForCTC.from_pretrained(args.model, dtype=torch.float32, attn_implementation=args.attention).eval()
     if args.fold_weight_norm:
@@ -59,16 +63,18 @@ def main() -> None:
     for _ in range(args.repeat):
         recognizer = Recognizer(model)
         for _ in range(WARMUP_FRAMES):
-            recognizer.hear(torch.zeros(FRAME))
-            say(packet=True)
+            if recognizer.hear(torch.zeros(FRAME)):
+                say(packet=True)
         say(start=True)  # the packets before this line do not count
         start, busy, letters = time.perf_counter(), 0.0, []
         for number, frame in enumerate(frames):
             time.sleep(max(start + number * FRAME_SECONDS - time.perf_counter(), 0))  # a slow model falls behind
             began = time.perf_counter()
-            letters += recognizer.hear(frame)
+            packet = recognizer.hear(frame)
             busy += time.perf_counter() - began
-            say(packet=True)
+            if packet:
+                letters += packet
+                say(packet=True)
         say(audio_seconds=len(frames) * FRAME_SECONDS, seconds=busy, text=tokenizer.decode(letters))
 
 

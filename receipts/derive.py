@@ -34,7 +34,7 @@ def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
     cleared += ["tokens_per_s", "rtfx"] if receipt.evidence == "measured" else []
     arm = arm.model_copy(update=dict.fromkeys(cleared))
     if receipt.gate:
-        arm.parity = judge_outputs(arm.parity, receipt.baseline and receipt.baseline.parity, receipt.gate)
+        arm.parity = judge_outputs(arm.parity, receipt.baseline.parity if receipt.baseline else None, receipt.gate)
     elif arm.parity.precision is None:
         arm.parity = Parity()
     else:
