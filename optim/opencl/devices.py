@@ -66,7 +66,7 @@ class Device:
             platform=handle.platform.name.strip(),
             driver=handle.driver_version.strip(),
             compute_units=handle.max_compute_units,
-            vector_width=handle.native_vector_width_float,
+            vector_width=_vector_width(handle),
             shares_memory=kind == "cpu" or bool(handle.host_unified_memory),
             limits=Limits(handle.global_mem_size, handle.max_mem_alloc_size, work_group, handle.local_mem_size),
             handle=handle,
@@ -75,8 +75,7 @@ class Device:
     @property
     def defect(self) -> str | None:
         """Why the device cannot build kernels, though its driver offers it."""
-        # PoCL names its target last, and falls back to one that it cannot compile for on a CPU newer than its LLVM.
-        if "pocl" in self.handle.version.lower() and self.handle.version.endswith("-generic"):
+        if _pocl_target(self.handle) == "generic":  # its fallback on a CPU newer than its LLVM
             return f"PoCL {self.driver} is too old to compile for this CPU. {NEWER_POCL}"
         return None
 
@@ -90,6 +89,16 @@ class Device:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.kind.upper()} device, {self.platform} {self.driver})"
+
+
+def _pocl_target(handle: Any) -> str | None:
+    """The end of the name of the CPU that PoCL compiles for."""
+    return handle.version.rpartition("-")[2] if "pocl" in handle.version.lower() else None
+
+
+def _vector_width(handle: Any) -> int:
+    # PyPI's PoCL compiles for Zen 3 on a Zen 4, yet reports the latter's AVX-512. A float16 then aborts its compiler.
+    return min(handle.native_vector_width_float, 8 if _pocl_target(handle) == "znver3" else 16)
 
 
 def list_devices() -> list[Device]:

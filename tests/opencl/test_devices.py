@@ -20,6 +20,7 @@ from gpu_receipts.optim.opencl.devices import Device, Limits, choose_device, lis
 from gpu_receipts.optim.opencl.launch import Launch, Program, pace
 from gpu_receipts.optim.opencl.runtime import Runtime
 from gpu_receipts.optim.opencl.tiles import Heads, Product, default_tuning, tile_set_for
+from gpu_receipts.optim.opencl.trials import ProductTrial
 
 CPU, GPU = cl.device_type.CPU, cl.device_type.GPU
 
@@ -75,6 +76,21 @@ def test_a_pocl_too_old_for_the_cpu_is_passed_over_or_explained(monkeypatch):
     install(monkeypatch, [old])
     with pytest.raises(Unsupported, match=r"PoCL 3\.0 is too old to compile for this CPU.*pocl-opencl-icd"):
         choose_device()
+
+
+@pytest.mark.parametrize(("target", "width"), [("znver3", 8), ("skylake-avx512", 16)])
+def test_vectors_are_no_wider_than_pocl_compiles_for(target, width):
+    version = f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-{target}"
+    assert Device.of(handle("pthread", CPU, version=version, native_vector_width_float=16)).vector_width == width
+
+
+def test_every_installed_driver_multiplies_with_its_default_tiles():
+    device()
+    for found in list_devices():
+        if not found.defect:
+            trial = ProductTrial(Runtime(found), Product(48, 80, 96, b_t=True))
+            trial.checked(default_tuning(found))
+            assert trial.error() < 1e-5
 
 
 def test_an_unannounced_nvidia_driver_is_offered_to_the_loader(monkeypatch, tmp_path):

@@ -4,67 +4,91 @@ import os
 from types import SimpleNamespace
 
 import pytest
-from opencl.rig import device
+import torch
+from opencl.rig import device, random_weights
+from safetensors.torch import save_file
 from support import QUICK, cli, only_receipt
 
-from gpu_receipts.experiments.hybrid import cores
+from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.composing import compose
+from gpu_receipts.experiments.errors import InputError
+from gpu_receipts.experiments.hybrid import HybridBench, cores
+from gpu_receipts.experiments.hybrid.runner import build
+from gpu_receipts.experiments.job import Job
 from gpu_receipts.optim import Unsupported
+from gpu_receipts.optim.opencl import tuner
 
-SMALL = "model.shape.num_hidden_layers=1"
+SMALL = "experiment=hybrid", *QUICK, "model.shape.num_hidden_layers=1", "opencl.device=cpu"
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     device("cpu")
     out = tmp_path_factory.mktemp("hybrid")
-    arms = "+arm.halves={runs_on: both, share: [0.5, 0.6]}", "arms=[opencl,hybrid,halves,torch-cpu,torch-cuda]"
-    done = cli(
-        "run",
-        "experiment=hybrid",
-        *QUICK,
-        SMALL,
-        *arms,
-        "opencl.device=cpu",
-        "opencl.limits=radeon-610m",
-        f"out={out}",
-    )
+    arms = "++arm.hybrid.share=[0.5,0.6]", "arms=[opencl,hybrid]"
+    done = cli("run", *SMALL, *arms, "opencl.limits=radeon-610m", f"out={out}")
     assert done.returncode == 0, done.stdout + done.stderr
     receipt, path = only_receipt(out)
-    return SimpleNamespace(receipt=receipt, path=path, arms={arm.name: arm for arm in receipt.arms}, shown=done.stdout)
+    return SimpleNamespace(receipt=receipt, path=path, arms={arm.name: arm for arm in receipt.arms})
+
+
+@pytest.fixture
+def built(tmp_path):
+    """Builds an arm as its worker would, without the seconds that a new process takes."""
+    device("cpu")
+
+    def build_arm(name, *overrides):
+        config = compose([*SMALL, *overrides])
+        HybridBench(config).write_inputs(tmp_path)
+        job = Job(config, name, config.arm.get(name), tmp_path)
+        save_file({key: x.clone() for key, x in random_weights(job.spec).items()}, tmp_path / "weights.safetensors")
+        return build(job)
+
+    return build_arm
 
 
 def test_every_arm_passes_the_fp32_gate_and_the_receipt_verifies(run):
-    for name in ("opencl", "hybrid", "halves", "torch-cpu"):
-        assert (run.arms[name].status, run.arms[name].parity.passed, run.arms[name].parity.precision) == (
-            "ok",
-            True,
-            "fp32",
-        )
-    assert cli("verify", run.path).returncode == 0
+    results = [(arm.status, arm.parity.passed, arm.parity.precision) for arm in run.receipt.arms]
+    assert results == [("ok", True, "fp32")] * 2
+    assert main(["verify", str(run.path)]) == 0
 
 
-def test_a_cpu_device_is_recorded_as_one_and_has_no_cuda_peer(run):
+def test_a_cpu_device_is_recorded_as_one_with_the_limits_it_was_held_to(run):
     (found,) = [found for found in run.receipt.environment.devices if found.api == "opencl"]
     assert (found.type, found.memory_bytes) == ("cpu", 512 * 2**20)
-    assert run.arms["torch-cuda"].status == "unsupported" and "not a CUDA GPU" in run.arms["torch-cuda"].reason
     assert any("held to a Radeon 610M's limits" in limit for limit in run.receipt.limits)
 
 
 def test_the_receipt_gives_each_sides_share_busy_time_and_transfers(run):
-    details = run.arms["halves"].details
+    details = run.arms["hybrid"].details
+    shares = details["share_of_flops"]
     assert details["opencl_share"] == {"layers": 0.5, "output": 77 / 128} and details["mapped_buffers"]
-    assert 0.5 < details["share_of_flops"]["opencl"] < 0.6 and sum(details["share_of_flops"].values()) == pytest.approx(
-        1
-    )
+    assert 0.5 < shares["opencl"] < 0.6 and shares["opencl"] + shares["cpu"] == pytest.approx(1)
     assert details["seconds_per_step"].keys() == {"step", "cpu_busy", "device_busy", "transfers"}
     assert all(seconds > 0 for seconds in details["seconds_per_step"].values())
 
 
-def test_the_verdict_agrees_with_the_share_that_ran(run):
-    details = run.arms["hybrid"].details
+def test_the_verdict_agrees_with_the_share_that_ran(built):
+    details = built("hybrid").details()
     tried = [(trial["layers"], trial["output"]) for trial in details["trials"]]
     assert tried[:2] == [(1, 1), (0, 0)] and len(tried) > 2 and tuple(details["opencl_share"].values()) in tried
     assert ("sharing does not help here" in details["verdict"]) == (0 in details["share_of_flops"].values())
+
+
+def test_a_cpu_device_has_a_cpu_peer_and_no_cuda_peer(built):
+    peer = built("torch-cpu")
+    assert (peer.precision, peer.details()) == ("fp32", {"threads": torch.get_num_threads()})
+    with pytest.raises(Unsupported, match="is not a CUDA GPU"):
+        built("torch-cuda")
+
+
+def test_a_tuned_arm_records_its_tiles_and_its_profile(built, monkeypatch, tmp_path):
+    candidates = tuner.Tuning.candidates
+    monkeypatch.setattr(tuner.Tuning, "candidates", lambda *arguments: candidates(*arguments)[:1])  # no compiling
+    monkeypatch.setattr(tuner, "cache_path", lambda *_: tmp_path / "tiles")
+    details = built("opencl", "opencl.tune_seconds=600").details()
+    assert details["tuned"]["attention 4x32 4/2x32"]["tried"] == 1 and "matmul NT 128x1024x128" in details["tuned"]
+    assert {"matmul", "attend", "cross_entropy", "adamw"} < details["device_seconds_per_step"].keys()
 
 
 @pytest.mark.parametrize(
@@ -77,9 +101,9 @@ def test_the_verdict_agrees_with_the_share_that_ran(run):
         ("opencl.tune_seconds=9999", "under protocol.timeout_s"),
     ],
 )
-def test_a_bad_setting_is_named(override, message, tmp_path):
-    done = cli("run", "experiment=hybrid", override, cwd=tmp_path)
-    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        compose(["experiment=hybrid", override])
 
 
 def test_the_two_sides_are_pinned_to_separate_cores(monkeypatch):
