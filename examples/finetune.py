@@ -3,15 +3,15 @@
 import sys
 from pathlib import Path
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpu_receipts.optim import Batch, TrainStep
 
-receipt, text, out, name = *sys.argv[1:], "HuggingFaceTB/SmolLM2-135M"
-model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-ids = torch.tensor(AutoTokenizer.from_pretrained(name)(Path(text).read_text("utf-8-sig")[:100_000]).input_ids)
-held_out, *batches = ids.unfold(0, 256, 256).split(2)[:21]
+receipt, text, out = sys.argv[1:] if len(sys.argv) == 4 else sys.exit(__doc__)
+model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype="float32")
+tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+ids = tokenizer(Path(text).read_text("utf-8-sig")[:100_000], return_tensors="pt").input_ids[0]
+held_out, *batches = ids.unfold(0, 256, 256).split(2)[:21] if len(ids) >= 768 else sys.exit("needs 768 tokens of text")
 print("held-out loss before:", model(held_out, labels=held_out).loss.item())
 step = TrainStep.from_receipt(model, receipt)
 for number, batch in enumerate(batches):

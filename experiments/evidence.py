@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..optim.batch import IGNORE, Batch
 from ..optim.trainer import Trainer
 from ..receipts.schema import Sketches
 from .seeded import hashed
@@ -24,6 +26,7 @@ PROBE_POWERS = (6, -3, 1)
 PROBE_ENTRIES = 2048
 # Large, so that the update stands clear of the weights' own fp32 rounding.
 PROBE_LR = 1.0
+MOST_MARKS = 4096
 
 
 def number(value: float) -> float | None:
@@ -107,6 +110,25 @@ def fixed_gradients(shapes: Mapping[str, tuple[int, ...]], norm: float, key: int
         return gradient
 
     return LazyTensors(shapes, make)
+
+
+def probe_sequences(trainer: Trainer, batch: Batch, head: str, vocab: int) -> list[float | None]:
+    """Show that every sequence is trained to its end, and once. Empty on a rank without the output layer.
+
+    Sequences of real text have such similar gradients that half of them can go missing within bf16's tolerance. Here
+    each keeps only its last target, changed to a rare token of its own, whose row in the output layer's gradient then
+    depends on that sequence alone.
+    """
+    rows = (batch.targets != IGNORE).any(1).nonzero().squeeze(1)
+    last = ((batch.targets[rows] != IGNORE) * torch.arange(batch.ids.shape[1])).argmax(1)
+    rarest = batch.ids.flatten().bincount(minlength=vocab).flip(0).argsort(stable=True)
+    marks = vocab - 1 - rarest[: min(len(rows), vocab // 2, MOST_MARKS)]
+    targets = torch.full_like(batch.targets, IGNORE)
+    targets[rows, last] = marks[torch.arange(len(rows)) % max(len(marks), 1)]
+    gradients = trainer.gradients(replace(batch, targets=targets, target_count=len(rows)))
+    if head not in gradients:
+        return []
+    return [number(norm) for norm in gradients[head][marks].double().norm(dim=1).tolist()]
 
 
 def probe_optimizer(trainer: Trainer, initial: LazyTensors, max_grad_norm: float) -> Sketches:

@@ -64,6 +64,11 @@ class Job:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         return LazyTensors(shapes, file.get_tensor)
 
+    @cached_property
+    def head(self) -> str:
+        """The name of the output layer's weight, which is the embedding's where they are tied."""
+        return safe_open(self.folder / "weights.safetensors", "pt").metadata()["head"]
+
     def transformers_model(self, device: torch.device) -> Any:
         """A new Transformers model with the initial weights."""
         with device:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..optim.trainer import Trainer
 from ..receipts import stats
-from ..receipts.parity import judge
+from ..receipts.parity import GATED_STEPS, judge
 from ..receipts.schema import Arm, Evidence, Sketches
 from .errors import InputError, first_line
-from .evidence import number, probe_optimizer, sketches
+from .evidence import number, probe_optimizer, probe_sequences, sketches
 from .job import Job, Subject
 from .messages import Result
 from .meters import Meter
@@ -47,14 +47,18 @@ def gather_evidence(training: Training, timer: Timer, meter: Meter) -> tuple[Evi
     del gradients
     job.progress("checking the optimizer")
     evidence.optimizer = probe_optimizer(trainer, job.weights, job.config.workload.max_grad_norm)
-    meter.reset_peak()
-    steps = job.config.protocol.parity_steps
+    meter.reset_peak()  # before this pass, in which a compiler may record its graphs: their replays allocate nothing
+    job.progress("checking that every sequence counts")
+    with timer.setup():
+        evidence.sequences = probe_sequences(trainer, job.batch(0), job.head, job.weights.shapes[job.head][0])
+    steps, peak = job.config.protocol.parity_steps, None
     for step in range(steps):
         job.progress(f"parity step {step + 1} of {steps}")
         timer.warm_up(training, 1)
         evidence.losses.append(number(float(training.loss)))
-    peak = meter.peak_bytes()
-    evidence.update = sketches(trainer.weights(), job.weights)
+        if step + 1 == min(steps, GATED_STEPS):
+            peak = meter.peak_bytes()
+            evidence.update = sketches(trainer.weights(), job.weights)
     return evidence, peak
 
 
@@ -111,7 +115,7 @@ def _builder(job: Job) -> Callable[[Job], Subject]:
 
 def _of_all_ranks(ranks: list[Evidence]) -> Evidence:
     """Every rank's tensors. One that several ranks hold is kept once for each copy that differs, as `name@rank`."""
-    whole = Evidence(losses=ranks[-1].losses)
+    whole = Evidence(losses=ranks[-1].losses, sequences=next((r.sequences for r in ranks[::-1] if r.sequences), []))
     for kind in ("gradients", "update", "optimizer"):
         merged: Sketches = getattr(whole, kind)
         for rank, evidence in enumerate(ranks):

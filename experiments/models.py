@@ -58,6 +58,8 @@ def _for_training(values: dict[str, Any]) -> dict[str, Any]:
     def cleaned(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return _for_training(value)
+        if key == "output_router_logits":  # every arm trains on cross-entropy alone
+            return False
         return 0.0 if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", key) else value
 
     kept = (key for key in values if not re.search("_implementation|^auto_map$|^quantization_config$", str(key)))

@@ -100,6 +100,8 @@ def run_reference(job: Job) -> Result:
     config = job.config
     try:
         device = torch_device(config.device)
+        if device.type == "cpu":
+            torch_device(config.device, config.memory_limit_gib)  # refuses a cap that no arm could keep
     except Unsupported as error:
         raise InputError(str(error)) from None
     torch.set_float32_matmul_precision("highest")
@@ -136,11 +138,15 @@ def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:
 
 def _publish(model: Any, job: Job) -> Model:
     path, stored = job.folder / "weights.safetensors", model.state_dict()
-    save_file({name: parameter.detach().contiguous() for name, parameter in model.named_parameters()}, path)
+    parameters = dict(model.named_parameters())
+    head = next(name for name, parameter in parameters.items() if parameter is model.get_output_embeddings().weight)
+    save_file({name: parameter.detach().contiguous() for name, parameter in parameters.items()}, path, {"head": head})
     buffers = {name: buffer.clone().contiguous() for name, buffer in model.named_buffers() if name in stored}
     save_file(buffers, job.folder / "buffers.safetensors")
     facts = Model(architecture=model.config.model_type, parameters=model.num_parameters())
     if job.config.model.pretrained:
-        with path.open("rb") as file:
-            facts.weights_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256()
+        for name in sorted(parameters):
+            digest.update(parameters[name].detach().contiguous().numpy().data)
+        facts.weights_sha256 = digest.hexdigest()
     return facts

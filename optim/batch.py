@@ -35,6 +35,8 @@ class Batch:
 
         `document_ids` marks packed documents: a new one starts wherever the value changes.
         """
+        if not isinstance(input_ids, Tensor):
+            raise TypeError(f"expected input_ids as a tensor, found a {type(input_ids).__name__}")
         if input_ids.ndim != 2 or 0 in input_ids.shape:
             raise ValueError(f"expected input_ids of shape [sequences, length], found {list(input_ids.shape)}")
         for name, other in (("labels", labels), ("attention_mask", attention_mask), ("document_ids", document_ids)):

@@ -152,7 +152,10 @@ class Llama(nn.Module):
         return self
 
     def _rope(self, length: int, device: torch.device) -> tuple[Tensor, ...]:
-        if (length, device) not in self._tables:
-            self.spec.check_length(length)
-            self._tables[length, device] = tuple(table.to(device) for table in rope_tables(self.spec, length))
-        return self._tables[length, device]
+        """Kept for each power of two, and never freed: a CUDA graph may hold their address."""
+        self.spec.check_length(length)
+        size = 1 << (length - 1).bit_length()
+        if (size, device) not in self._tables:
+            self._tables[size, device] = tuple(table.to(device) for table in rope_tables(self.spec, size))
+        tables = self._tables[size, device]
+        return tables if size == length else tuple(table[:length] for table in tables)

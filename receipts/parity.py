@@ -19,6 +19,10 @@ TOLERANCES: dict[Precision, dict[str, float]] = {
 # A gradient this far below the whole model's is zero in exact arithmetic (a key bias without RoPE, say). What is left
 # of it is rounding, which Adam then scales up to a full step, so such a tensor counts only in the overall gradient.
 NEGLIGIBLE = 1e-6
+# At any precision. A sequence that was dropped or trained twice is off by 1.
+SEQUENCE_TOLERANCE = 0.25
+# Honest runs part ways as they go on, so later losses are recorded and need only be finite.
+GATED_STEPS = 10
 
 Finding = tuple[float, str]
 
@@ -26,14 +30,20 @@ Finding = tuple[float, str]
 def judge(evidence: Evidence, reference: Evidence, precision: Precision) -> Parity:
     total = math.hypot(*(sketch[0] for sketch in reference.gradients.values() if sketch))
     noise = {name for name, sketch in reference.gradients.items() if sketch and sketch[0] < NEGLIGIBLE * total}
+    # Part of a key bias has such a gradient, and in low precision that part's update is all noise.
+    biases = set() if precision == "fp32" else {name for name in reference.update if name.endswith("bias")}
     findings = {
         "loss": _loss_error(evidence.losses, reference.losses, [] if precision == "fp32" else reference.rounded_losses),
         **_errors("gradients", evidence.gradients, reference.gradients, unranked=noise),
-        **_errors("update", evidence.update, reference.update, unranked=noise, left_out=noise),
+        **_errors("update", evidence.update, reference.update, unranked=noise | biases, left_out=noise),
         **_errors("optimizer", evidence.optimizer, reference.optimizer),
     }
+    limits = dict(TOLERANCES[precision])
+    if reference.sequences:
+        findings["sequences"] = _sequence_error(evidence.sequences, reference.sequences)
+        limits["sequences"] = SEQUENCE_TOLERANCE
     errors, failures = {}, []
-    for check, limit in TOLERANCES[precision].items():
+    for check, limit in limits.items():
         error, where = findings[check]
         errors[check] = error if math.isfinite(error) else None
         if not error <= limit:
@@ -63,7 +73,16 @@ def _loss_error(found: list[float | None], expected: list[float | None], rounded
         distance = max(min(allowed) - loss, loss - max(allowed), 0.0)
         # Rounding moves a loss by an absolute amount, so one near zero is held to the tolerance in nats.
         errors.append((distance / max(abs(reference), 1.0), f"step {step + 1}"))
-    return max(errors)
+    return max(errors[:GATED_STEPS])
+
+
+def _sequence_error(found: list[float | None], expected: list[float | None]) -> Finding:
+    if len(found) != len(expected):
+        return math.inf, f"{len(found)} sequences against the reference's {len(expected)}"
+    return max(
+        (math.inf if norm is None or wanted is None else _relative(abs(norm - wanted), wanted), f"sequence {number}")
+        for number, (norm, wanted) in enumerate(zip(found, expected, strict=True), 1)
+    )
 
 
 def _errors(

@@ -10,6 +10,8 @@ from typing import Any
 
 SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|API_?KEY|ACCESS_KEY|_KEY$|AUTH", re.IGNORECASE)
 _ROOT = r"(?:[A-Za-z]:[\\/]|\\\\|~[\w.-]*/|\.\.?/|/)"
+_REST = r"[^\s'\",;)]*"
+_EXTENSION = r"\.[a-z]{1,11}(?![\w-])"
 PATTERNS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -17,11 +19,15 @@ PATTERNS = [
         (r"\b(?:hf_|ghp_|github_pat_|sk-|wandb_v1_)[\w-]{16,}|\bAKIA[A-Z0-9]{16}\b|\bBearer \S+", "<secret>"),
         (r"\b[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}\b", "<address>"),
         (rf"(['\"]){_ROOT}[^'\"\n]*\1", r"\1<path>\1"),
-        # A folder's name may hold spaces, so a path runs on over up to two words if a separator follows.
+        # A name may hold spaces, so a path runs on over up to four words if a separator or an extension follows.
         (
-            rf"(?:(?<![\w>)\]/.])|(?<=\s-[IL])){_ROOT}[\w.@+~-][^\s'\",;)]*(?:(?: [\w.-]+){{1,2}}[\\/][^\s'\",;)]*)*",
+            rf"(?:(?<![\w>)\]/.])|(?<=\s-[IL])){_ROOT}[\w.@+~-]{_REST}"
+            rf"(?:(?: [\w.()-]{{1,64}}){{1,4}}(?:[\\/]{_REST}|{_EXTENSION}))*",
             "<path>",
         ),
+        (rf"(?<![\w./\\-])(?:[\w.-]{{1,64}}[\\/]){{1,16}}[\w.-]{{1,64}}{_EXTENSION}", "<path>"),
+        (r"\b(host(?:name)?=)(['\"]?)[\w.-]+", r"\1\2<host>"),
+        (r"(?<![\w.-])(?:[\w-]{1,64}\.){1,8}(?!(?:py|cpp|cc|cu|cuh|cl|hpp):)[a-z]{2,24}:\d{2,5}\b", "<address>"),
         (r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?::\d+)?(?!\w|\.\d)", "<address>"),
         (
             r"(?i)(?<![\w:])(?:(?:[\da-f]{1,4}:){5,7}|(?:[\da-f]{1,4}:){1,6}:(?:[\da-f]{1,4}:){0,5})[\da-f]{1,4}\b",

@@ -70,9 +70,11 @@ class Evidence(Record):
     gradients: Sketches = {}
     """Of the first step, before clipping."""
     update: Sketches = {}
-    """Weights after the last parity step, less the initial ones."""
+    """Weights after the last gated step, less the initial ones."""
     optimizer: Sketches = {}
     """The same difference after the optimizer has run on fixed gradients."""
+    sequences: list[Value | None] = _seldom([])
+    """For each sequence of a marked batch, the norm of the gradient that only it can cause."""
 
 
 class Parity(Evidence):

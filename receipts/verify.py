@@ -113,6 +113,15 @@ def _untimed(arm: Arm, receipt: Receipt) -> bool:
     return allowed and arm.untimed
 
 
+def _looser_than_stated(arm: Arm, receipt: Receipt) -> bool:
+    """Only a user's own factory chooses its tolerances apart from its features."""
+    arms = receipt.config.get("arm")
+    settings = arms.get(arm.name) if isinstance(arms, dict) else None
+    own = isinstance(settings, dict) and "factory" in settings
+    precision = arm.parity.precision
+    return not own and precision not in (None, "fp32") and f"precision={precision}" not in arm.features
+
+
 def _against_config(receipt: Receipt) -> Iterator[str]:
     """A complete measurement holds every arm and pass that its config asked for: none was dropped for being slow."""
     if receipt.evidence != "measured":
@@ -120,6 +129,8 @@ def _against_config(receipt: Receipt) -> Iterator[str]:
     for arm in receipt.arms:
         if arm.status == "ok" and not arm.samples and not _untimed(arm, receipt):
             yield f"arms.{arm.name}.samples: an arm that is ok must have samples"
+        if receipt.family == "native" and _looser_than_stated(arm, receipt):
+            yield f"arms.{arm.name}.parity.precision: {arm.parity.precision} is not among the arm's features"
     if receipt.gate and receipt.config.get("parity") != receipt.gate.model_dump():
         yield "gate: the limits are not those of config.parity"
     if not receipt.complete:
@@ -135,3 +146,5 @@ def _against_config(receipt: Receipt) -> Iterator[str]:
     for arm in receipt.arms:
         if arm.status == "ok" and arm.samples and len(arm.samples) != passes * rounds:
             yield f"arms.{arm.name}.samples: the protocol gives {passes * rounds}, the receipt holds {len(arm.samples)}"
+        if arm.role == "baseline" and arm.status == "ok" and arm.samples and len(arm.closing_samples) != passes:
+            yield f"arms.{arm.name}.closing_samples: the baseline's closing run must have {passes} passes"

@@ -40,6 +40,8 @@ class NativeArm(TrainingArm):
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
+        if self.padded and self.graph:
+            raise ValueError("padded rows change shape from step to step, which a graph cannot")
         if self.peer:
             stated = {*self.switches(), *(["tuned"] if self.tuned else [])}
             if ours := stated - {"precision", "checkpoint", "micro_batch"}:

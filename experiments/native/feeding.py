@@ -15,7 +15,7 @@ from ...optim.native.choose import BACKENDS
 from ...optim.native.loss import cross_entropy
 from ..errors import first_line
 from ..job import Job
-from .padding import padded_rows, rows_within
+from .padding import padded_rows
 
 
 class WithLoss(nn.Module):
@@ -36,17 +36,18 @@ class WithLoss(nn.Module):
 class MicroBatches:
     def __init__(self, job: Job, attention: str | None) -> None:
         self._device, self._padded, self._attention = job.device, bool(job.arm.padded), attention
-        workload = job.config.workload
-        self._tokens = (job.arm.micro_batch or workload.batch_size) * workload.seq_len
+        self._rows = job.arm.micro_batch or job.config.workload.batch_size
 
     def split(self, batch: Batch) -> list[tuple[Tensor, ...]]:
         """The arguments of `WithLoss` for each micro-batch, on the device."""
-        batch = padded_rows(batch) if self._padded else batch
+        parts = [(slice(row, row + self._rows), slice(None)) for row in range(0, len(batch.ids), self._rows)]
+        if self._padded:
+            batch, parts = padded_rows(batch, self._rows * batch.ids.shape[1])
         inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
         inputs = (inputs.pin_memory() if self._device.type == "cuda" else inputs).to(self._device, non_blocking=True)
         count = torch.full((), float(max(batch.target_count, 1)), device=self._device)
-        parts = inputs.split(rows_within(self._tokens, inputs.shape[2]), dim=1)
-        return [(ids, targets, count, *positions) for ids, targets, *positions in parts]
+        pieces = (inputs[:, rows, columns] for rows, columns in parts)
+        return [(ids, targets, count, *positions) for ids, targets, *positions in pieces]
 
     def attention(self) -> AbstractContextManager[Any]:
         return sdpa_kernel(BACKENDS[self._attention]) if self._attention else nullcontext()

@@ -60,7 +60,9 @@ class Peer(Trainer):
     def reset(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.weights().items():
             parameter.copy_(weights[name])
-        self._optimizer.state.clear()
+        for state in self._optimizer.state.values():  # kept, so that peak memory counts it
+            for tensor in state.values():
+                tensor.zero_()
 
     def synchronize(self) -> None:
         if self._device.type == "cuda":

@@ -17,7 +17,7 @@ from ...optim.native.tuned import tuned_options
 from ..job import Job, Subject
 from ..meters import meter_for
 from . import NativeArm
-from .padding import padded_rows, rows_within
+from .padding import padded_rows
 
 
 class PaddedStep(TrainStep):
@@ -25,14 +25,12 @@ class PaddedStep(TrainStep):
 
     tokens_at_once: int
 
-    def step(self, batch: Batch, lr: float) -> Tensor:
-        return super().step(padded_rows(batch), lr)
+    def _upload(self, batch: Batch) -> None:
+        batch, self._parts = padded_rows(batch, self.tokens_at_once)
+        super()._upload(batch)
 
-    def gradients(self, batch: Batch) -> dict[str, Tensor]:
-        return super().gradients(padded_rows(batch))
-
-    def rows_at_once(self, length: int) -> int:
-        return rows_within(self.tokens_at_once, length)
+    def _micro_batches(self) -> list[Tensor]:
+        return [self._inputs[:, rows, columns] for rows, columns in self._parts]
 
 
 def build(job: Job) -> Subject:

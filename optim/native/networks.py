@@ -48,9 +48,10 @@ def named_parameters(module: nn.Module, pick: Pick = Tensor.detach) -> dict[str,
 
 def require_packing(model: Any) -> None:
     """Transformers keeps attention inside documents, given positions that restart, only for some architectures."""
-    if "position_ids" not in inspect.signature(model.forward).parameters or not hasattr(
-        sys.modules[type(model).__module__], "create_causal_mask"
-    ):
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    masks = hasattr(sys.modules[type(model).__module__], "create_causal_mask")
+    layers = {*(getattr(model.config, "layer_types", None) or ())}  # a convolution or a scan runs across documents
+    if not (takes_positions and masks and layers <= {"full_attention", "sliding_attention"}):
         raise Unsupported(f"Transformers' {type(model).__name__} cannot keep attention inside packed documents")
 
 
@@ -58,6 +59,8 @@ class TransformersNetwork(Network):
     """Trains the model in place."""
 
     def __init__(self, model: Any, options: StepOptions, device: torch.device) -> None:
+        if getattr(model.config, "output_router_logits", False):
+            raise Unsupported("the step trains on cross-entropy alone, and output_router_logits asks for a router loss")
         self.module = model.to(device, torch.float32).train()
         self.vocab = model.config.get_text_config().vocab_size
         self._autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=options.low_precision)

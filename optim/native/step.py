@@ -1,7 +1,7 @@
 """The training step that the benchmark times, for use in your own loop as well."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..errors import Unsupported
+from ..model import Llama
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, Trainer
 from . import support
@@ -19,12 +20,15 @@ from .optimizer import FlatAdamW, Optimizer, TorchAdamW
 from .options import StepOptions
 from .winner import read_winner
 
+LENGTH_STEP = 64  # a shape that has to grow does so by this much, so that it soon holds every batch
+COMPILED_VARIANTS = 256  # torch's limit of 8 is spent on four shapes
+
 
 class TrainStep(Trainer):
     """Forward, backward, clipping and AdamW on one device. Build it with one of the `from_` methods.
 
-    Batches may differ in shape. A compiled or graphed step pads each to the largest shape that it has seen, so a
-    short last batch costs no compile and trains exactly as it would unpadded.
+    Batches may differ in shape. A compiled or graphed step pads one that fits into the shape in use, so a short last
+    batch costs no compile and trains exactly as it would unpadded.
     """
 
     def __init__(self, network: Network, options: StepOptions, settings: AdamWSettings, device: torch.device) -> None:
@@ -39,6 +43,7 @@ class TrainStep(Trainer):
         self._inputs = torch.empty(0, 0, 0, dtype=torch.int64, device=device)  # ids, targets, perhaps positions
         self._scale = torch.zeros((), device=device)
         self._graphed: Graphed | None = None
+        self._most_tokens = 0
 
     @classmethod
     def from_receipt(
@@ -72,6 +77,8 @@ class TrainStep(Trainer):
             if not all(parameter.requires_grad for parameter in model.parameters()):
                 raise Unsupported("the compact model trains every weight, and this model has frozen ones")
             spec = ModelSpec.from_config(model.config.to_dict())
+            with torch.device("meta"):
+                _check_shapes(Llama(spec).named(), dict(model.named_parameters()), type(model).__name__)
             return cls.from_weights(spec, model.state_dict(), options, settings, device)
         support.require(options, device)
         return cls(TransformersNetwork(model, options, device), options, settings or AdamWSettings(), device)
@@ -133,10 +140,10 @@ class TrainStep(Trainer):
             torch.cuda.synchronize(self.device)
 
     def copy_to(self, model: Any) -> Any:
-        """Hand the trained weights back to a Transformers model, in its own dtype and on its own device."""
-        weights, parameters = self.weights(), dict(model.named_parameters())
-        _check_shapes(parameters, weights, "this step")
-        for name, parameter in parameters.items():
+        """Hand the trained weights back to a Transformers model, which becomes fp32: bf16 rounds a short run away."""
+        weights = self.weights()
+        _check_shapes(dict(model.named_parameters()), weights, "this step")
+        for name, parameter in model.float().named_parameters():
             parameter.detach().copy_(weights[name])
         return model
 
@@ -144,10 +151,15 @@ class TrainStep(Trainer):
         """A copy on the CPU, under Transformers' names. A step with any other options can load it."""
         parts = {"weights": self.weights(), **self._moments()}
         copies = {part: {name: x.to("cpu", copy=True) for name, x in views.items()} for part, views in parts.items()}
-        return {**copies, "steps": self.steps}
+        state: dict[str, Any] = {**copies, "steps": self.steps}
+        if self.options.model == "transformers":  # it may have dropout
+            state["random"] = {self.device.type: self._generator().get_state()}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Checks every name and shape first, so a state that does not fit changes nothing."""
+        if "steps" not in state:
+            raise ValueError("expected what a step's state_dict() gives; for a model's own weights, call reset()")
         moments = self._moments() if state["steps"] else {}
         for part, views in {"weights": self.weights(), **moments}.items():
             _check_shapes(views, state.get(part, {}), f"the state's {part}")
@@ -158,10 +170,11 @@ class TrainStep(Trainer):
         for part, views in moments.items():
             for name, view in views.items():
                 view.copy_(state[part][name])
+        if (random := state.get("random", {}).get(self.device.type)) is not None:
+            self._generator().set_state(random.cpu())
 
-    def rows_at_once(self, length: int) -> int:
-        """The size of a micro-batch whose rows have this length."""
-        return self.options.micro_batch or self._inputs.shape[1]
+    def _generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.device.index] if self._inputs.is_cuda else torch.default_generator
 
     def _moments(self) -> dict[str, dict[str, Tensor]]:
         moments = self.optimizer.moments()
@@ -172,7 +185,7 @@ class TrainStep(Trainer):
         batch.check_ids(self.network.vocab)
         sequences, length = batch.ids.shape
         if self.options.graph or self.options.compile:
-            sequences, length = max(sequences, self._inputs.shape[1]), max(length, self._inputs.shape[2])
+            sequences, length = self._shape_for(sequences, length)
         if self.options.precision == "fp8":  # its products take whole groups of 16 tokens
             length += -length % 16
         batch = batch.padded_to(sequences, length)
@@ -182,11 +195,24 @@ class TrainStep(Trainer):
         self._inputs.copy_(inputs.pin_memory() if self._inputs.is_cuda else inputs, non_blocking=True)
         self._scale.fill_(1 / max(batch.target_count, 1))
 
+    def _shape_for(self, sequences: int, length: int) -> tuple[int, int]:
+        """The shape in use, grown to hold this one, unless that would double the largest batch's size."""
+        _, rows, columns = self._inputs.shape
+        self._most_tokens = max(self._most_tokens, sequences * length)
+        if max(sequences, rows) * max(length, columns) > 2 * self._most_tokens:
+            return sequences, length
+        if length > columns > 0:
+            length += -length % LENGTH_STEP
+        return max(sequences, rows), max(length, columns)
+
+    def _micro_batches(self) -> Sequence[Tensor]:
+        return self._inputs.split(self.options.micro_batch or self._inputs.shape[1], dim=1)
+
     def _backward(self) -> Tensor:
         self.optimizer.zero_grad()
         losses = [
             self.network.backward(part[0], part[1], part[2] if len(part) > 2 else None, self._scale)
-            for part in self._inputs.split(self.rows_at_once(self._inputs.shape[2]), dim=1)
+            for part in self._micro_batches()
         ]
         return sum(losses[1:], losses[0])
 
@@ -198,14 +224,25 @@ class TrainStep(Trainer):
 
     @contextmanager
     def _context(self) -> Iterator[None]:
-        """TF32 is a setting of the whole process, so it is put back after each call."""
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high" if self.options.precision == "tf32" else "highest")
-        try:
-            with _current(self.device):
-                yield
-        finally:
-            torch.set_float32_matmul_precision(before)
+        limit = torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS) if self.options.compile else nullcontext()
+        with _tf32(self.options.precision == "tf32"), _current(self.device), limit:
+            yield
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """A setting of the whole process, so it is put back, in both of the ways that torch has to state it."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    each, overall = [backend.fp32_precision for backend in backends], "highest"
+    with suppress(RuntimeError):  # where only the per-back-end setting was used
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, each, strict=True):
+            backend.fp32_precision = precision
 
 
 def _check_shapes(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], where: str) -> None:

@@ -10,12 +10,13 @@ from .options import Kernel, Precision, StepOptions
 
 def tuned_options(
     spec: ModelSpec | None,
-    device: torch.device,
+    device: torch.device | str,
     shape: tuple[int, int],
     precision: Precision | None = None,
     packed: bool = False,
 ) -> StepOptions:
     """`spec` is None for a model that the compact one does not cover. `shape` is that of a micro-batch."""
+    device = torch.device(device)
     cuda = device.type == "cuda"
     if precision is None:
         has_bf16 = support.holds(support.require_precision, "bf16", device) if cuda else support.cpu_has_bf16()

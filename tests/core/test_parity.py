@@ -1,6 +1,8 @@
 """The gate must pass honest arms and fail broken ones, at every precision's tolerance."""
 
+import inspect
 import math
+import textwrap
 from dataclasses import replace
 
 import pytest
@@ -167,3 +169,44 @@ def test_fixed_gradients_have_about_the_norm_asked_for_and_are_exact_in_bf16():
     gradients = fixed_gradients({"a": (700, 300), "b": (5,)}, 64.0, 0, torch.device("cpu"))
     assert 40 < math.hypot(*(gradient.norm() for gradient in gradients.values())) < 100
     assert torch.equal(gradients["a"].bfloat16().float(), gradients["a"])
+
+
+@pytest.fixture(scope="module")
+def on_text(tmp_path_factory):
+    """Sequences of text have nearly the same gradient, so a missing one hides within a low precision's limits."""
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "text.txt").write_text(inspect.getsource(textwrap), encoding="utf-8")
+    shape = "workload.batch_size=32", "workload.seq_len=64", "protocol.parity_steps=2"
+    return prepared_job(folder, f"data.path={folder}/text.txt", *shape)
+
+
+def train_half_of_each_sequence(step):
+    upload = step._upload
+    step._upload = lambda batch: upload(replace(batch, ids=batch.ids[:, :32], targets=batch.targets[:, :32]))
+
+
+@pytest.mark.parametrize("spoil", [drop_a_micro_batch, train_half_of_each_sequence])
+def test_skipped_work_fails_in_a_large_batch_of_text(on_text, spoil):
+    job, reference = on_text
+    assert_fails_everywhere(evidence_of(job, replace(COMPACT, micro_batch=None), spoil), reference, "sequences")
+
+
+def test_honest_bf16_trains_every_sequence(on_text):
+    job, reference = on_text
+    parity = judge(evidence_of(job, replace(COMPACT, precision="bf16", micro_batch=5)), reference, "bf16")
+    assert (parity.passed, len(parity.sequences)) == (True, 32)
+    assert parity.errors["sequences"] < 0.02
+
+
+def test_a_key_bias_whose_update_is_rounding_noise_fails_only_fp32():
+    exact = {"weight": [10.0, 10.0, -10.0], "k_proj.bias": [0.1, 0.1, -0.1]}
+    reference = Evidence(losses=[1.0], gradients=exact, update=exact, optimizer=exact)
+    noisy = reference.model_copy(update={"update": exact | {"k_proj.bias": [0.1, -0.1, 0.1]}})
+    assert [judge(noisy, reference, precision).passed for precision in ("fp32", "bf16")] == [False, True]
+
+
+@pytest.mark.parametrize(("step", "loss", "passed"), [(9, 2.0, False), (10, 2.0, True), (10, None, False)])
+def test_late_losses_need_only_be_finite(prepared, step, loss, passed):
+    reference = prepared[1].model_copy(update={"losses": [1.0] * 12})
+    found = reference.model_copy(update={"losses": [loss if at == step else 1.0 for at in range(12)]})
+    assert judge(found, reference, "fp32").passed is passed

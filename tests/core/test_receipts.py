@@ -20,6 +20,7 @@ EVIDENCE = {"losses": [5.0, 4.5], "gradients": SKETCHES, "update": SKETCHES, "op
 def arm(name, role, seconds, **changes):
     values = {"samples": [Sample(tokens=1000, seconds=seconds * factor) for factor in (1.0, 1.01, 0.99)]}
     values |= {"parity": Parity(**EVIDENCE, precision="fp32"), "peak_flops": 1e9, "setup_seconds": 10.0}
+    values["closing_samples"] = values["samples"] * (role == "baseline")
     return Arm(name=name, role=role, status="ok", **values | changes)
 
 
@@ -93,6 +94,8 @@ def test_a_receipt_saved_again_still_verifies(stored, indent, sort_keys, whole_n
         (lambda r: r.update(drift=0.5), "drift"),
         (lambda r: r["arms"].pop(), "the config asks for"),
         (lambda r: r["arms"][1]["samples"].pop(1), "the protocol gives 3"),
+        (lambda r: r["arms"][0].update(closing_samples=[]), "closing run"),
+        (lambda r: r["arms"][1]["parity"].update(precision="fp8"), "not among the arm's features"),
     ],
 )
 def test_an_edit_is_named_even_under_a_fresh_digest(stored, edit, named):
@@ -155,6 +158,11 @@ def test_verify_imports_nothing_heavy(stored):
         ("connect to 192.0.2.7:29500 or [2001:db8::7] failed", "connect to <address> or [<address>] failed"),
         ("401 for https://ada:pw@example.org/x from ada@example.org", "401 for <url> from <address>"),
         ("key hf_abcdefghijklmnopqrstuv", "key <secret>"),
+        ("read /home/ada/Big Merger Notes.txt now", "read <path> now"),
+        ("in C:\\Users\\Mary Ann de Vries\\x.txt and /home/x/run (acme)/y.txt", "in <path> and <path>"),
+        ("lost clients/acme/minutes.txt", "lost <path>"),
+        ("Pool(host='proxy.example') to gpu17.corp.example:29500", "Pool(host='<host>') to <address>"),
+        ("Qwen/Qwen2.5-0.5B failed at step.py:202", None),
         ("12 tokens/s on org/model with torch 2.11.0, at::mm, 12:30:05", None),
     ],
 )

@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from jobs_in_process import prepared_job
 from support import cli, only_receipt
 
 from gpu_receipts.experiments.measure import measure
 from gpu_receipts.experiments.native import runner
-from gpu_receipts.optim import Unsupported
+from gpu_receipts.experiments.native.padding import padded_rows
+from gpu_receipts.optim import Batch, Unsupported
 
 SMALL = "protocol=quick", "protocol.passes=1", "workload.batch_size=2", "model.shape.num_hidden_layers=1"
 
@@ -45,3 +48,13 @@ def test_gpu_peers_pass_parity_with_micro_batches(name, tmp_path):
     if arm.status == "unsupported":
         pytest.skip(arm.reason)
     assert (arm.status, arm.details["micro_batch"]) == ("ok", 4)
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=20), st.integers(1, 400))
+def test_padded_micro_batches_hold_every_target_and_little_padding(lengths, tokens_at_once):
+    documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[None]
+    batch = Batch.of(documents, document_ids=documents)
+    rows, parts = padded_rows(batch, tokens_at_once)
+    counts = [(rows.targets[part] >= 0).sum(1) for part in parts]
+    assert sum(map(sum, counts)) == batch.target_count
+    assert all(part[1].stop <= count.max() + 16 for part, count in zip(parts, counts, strict=True))

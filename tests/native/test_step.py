@@ -1,8 +1,11 @@
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import relative_error, small_model, worst_error
 
 from gpu_receipts.experiments.reference import Reference
@@ -149,3 +152,42 @@ def test_transformers_without_packing_is_unsupported():
     step = TrainStep.from_transformers(small_model("bloom", n_layer=1, n_head=2))
     with pytest.raises(Unsupported, match="packed documents"):
         step.step(next(batches(packed=True)), 1e-3)
+
+
+def test_a_resumed_run_draws_the_same_dropout():
+    whole, resumed = (TrainStep.from_transformers(small_model("gpt2"), device=DEVICE) for _ in range(2))
+    stream = list(batches())
+    train(whole, stream[:2])
+    state, expected = whole.state_dict(), train(whole, stream[2:], 2)
+    resumed.load_state_dict(state)
+    assert relative_error(train(resumed, stream[2:], 2), expected) < 1e-6
+
+
+def test_a_users_tf32_setting_survives_a_step(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    step_of(COMPACT).step(next(batches()), 1e-3)
+    assert matmul.fp32_precision == "tf32"
+
+
+@given(st.lists(st.tuples(st.integers(1, 64), st.integers(2, 2048)), min_size=1, max_size=12))
+def test_a_fixed_shape_holds_each_batch_without_growing_far_past_the_largest(shapes):
+    step = TrainStep.from_transformers(model_of(num_hidden_layers=1), COMPACT, device="cpu")
+    for number, (sequences, length) in enumerate(shapes, 1):
+        rows, columns = step._shape_for(sequences, length)
+        assert rows >= sequences and columns >= length
+        assert rows * (columns - 63) <= 2 * max(a * b for a, b in shapes[:number])
+        step._inputs = torch.empty(0, rows, columns)
+
+
+def test_a_model_that_would_train_as_something_else_is_refused():
+    untied = model_of()
+    untied.lm_head.weight = torch.nn.Parameter(untied.lm_head.weight.detach().clone())
+    with pytest.raises(ValueError, match=r"lm_head\.weight"):
+        TrainStep.from_transformers(untied, COMPACT)
+    with pytest.raises(Unsupported, match="router loss"):
+        TrainStep.from_transformers(small_model("mixtral", output_router_logits=True))
+    with pytest.raises(Unsupported, match="packed documents"):
+        convolving = small_model("lfm2", layer_types=["conv", "full_attention"])
+        TrainStep.from_transformers(convolving).step(next(batches(packed=True)), 1e-3)

@@ -106,3 +106,10 @@ def test_weights_go_only_to_a_model_of_the_same_shape():
 def test_an_id_outside_the_vocabulary_is_refused(ids, labels, cause):
     with pytest.raises(ValueError, match=f"{cause} is outside the vocabulary of 211"):
         TrainStep.from_transformers(small_model(), FAST).step(Batch.of(torch.tensor([ids]), torch.tensor([labels])), 0)
+
+
+def test_a_bf16_model_gets_its_small_updates_back():
+    model = small_model().bfloat16()
+    step = TrainStep.from_transformers(model, FAST)
+    step.step(Batch.of(torch.arange(12)[None]), 1e-6)
+    assert worst_error(step.copy_to(model).state_dict(), step.weights()) == 0
