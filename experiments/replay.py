@@ -81,7 +81,7 @@ def _not_for_a_receipt_to_say(values: dict[str, Any]) -> Iterator[tuple[Key, str
         elif key == ("data", "path") or key[0] == "inputs":
             yield key, "FILE"
         elif key in (("model", "source"), ("data", "tokenizer")):
-            if key[1:] + (text,) != ("tokenizer", "bytes") and not on_hub(text):
+            if (key[1], text) != ("tokenizer", "bytes") and not on_hub(text):
                 yield key, "FOLDER"
         elif found := PLACEHOLDER.search(text):
             yield key, text.replace(found[0], found[1].upper())[:80]

@@ -49,7 +49,7 @@ def reproduce(source: str, overrides: Sequence[str], allow_commands: bool = Fals
     origin = Origin(id=old.id, digest=old.digest, relation="rerun")
     new = measure(config, bench=bench, origin=origin, confirm=confirm_prepared)
     comparison = compare.compare(old, new)
-    answer, reasons = compare.outcome(comparison)
+    answer, reasons = compare.outcome(comparison, tuple(word.lstrip("+").partition("=")[0] for word in overrides))
     table.show("", compare.render(comparison, ("receipt", "now")), "", table.line(f"Result: {answer}", "bold"))
     if {*STAND_IN_LIMITS.values()} & {*old.limits}:
         reasons.append("That is said of this receipt, and not of the published claim that it stands in for.")

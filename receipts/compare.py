@@ -80,9 +80,9 @@ def differences(a: Facts, b: Facts) -> list[str]:
 
 def ratio(arm: Arm, receipt: Receipt, against: Arm, its_receipt: Receipt) -> tuple[float, float, float]:
     """One arm's rate over another's, with an interval that covers the drift of whichever run drifted more."""
+    baselines = [run.baseline for run in ([receipt] if receipt is its_receipt else [receipt, its_receipt])]
     spans = [
-        stats.interval(arm, against, run.baseline if run.baseline and run.baseline.samples else None)
-        for run in (receipt, its_receipt)
+        stats.interval(arm, against, baseline if baseline and baseline.samples else None) for baseline in baselines
     ]
     middle = stats.rate(arm.samples) / stats.rate(against.samples)
     return middle, min(low for low, _ in spans), max(high for _, high in spans)
@@ -173,13 +173,17 @@ def undecided(comparison: Comparison, threshold: float) -> list[str]:
     ]
 
 
-def outcome(comparison: Comparison) -> tuple[str, list[str]]:
-    """What a rerun says of its original: reproduced, differs or not comparable, and why."""
+def outcome(comparison: Comparison, overridden: tuple[str, ...] = ()) -> tuple[str, list[str]]:
+    """What a rerun says of its original: reproduced, differs or not comparable, and why.
+
+    A setting that the original lacks is a later release's default, unless it is under one of the `overridden` keys.
+    """
     found = comparison.differences
     obstacles = [f"The {part} differs." for part in ("workload", "data", "hardware") if found[part]]
     # Another protocol, another choice of arms or another way to name the same device measures the same thing.
     harmless = ("protocol.", "arms:", "data.", "device:", "opencl.device:", "token_budget:")
-    obstacles += [f"A setting differs: {text}" for text in found["config"] if not text.startswith(harmless)]
+    changed = [text for text in found["config"] if text.startswith(overridden) or ": unset -> " not in text]
+    obstacles += [f"A setting differs: {text}" for text in changed if not text.startswith(harmless)]
     both = [(change, change.before, change.after) for change in comparison.changes if change.before and change.after]
     obstacles += [
         f"{change.name} ran on {old.device}, and now on {new.device}."

@@ -33,9 +33,14 @@ class Split(Part):
 class Step(Part):
     devices: Count
     schedule: str
+    balanced: bool = False
     tokens_per_s: Positive
     speedup: Positive
     measured_tokens_per_s: Positive | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.schedule} on {self.devices} devices" + ", balanced" * self.balanced
 
 
 class Scaling(Part):

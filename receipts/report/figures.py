@@ -38,7 +38,7 @@ def rungs(receipt: Receipt) -> list[Bar]:
             low, high = (end * arm.rate / arm.speedup for end in arm.speedup_interval)
             interval = low, high
         tie = "no difference" * (arm.verdict == "no difference")
-        label = " · ".join(filter(None, [stated_rate(arm, receipt), speedup_text(arm), tie]))
+        label = " · ".join(filter(None, [stated_rate(arm, receipt), speedup_text(arm), tie])) or "not timed"
         style = arm.role if ranked(arm) or not arm.samples else "unranked"
         rows.append(Bar(arm.name, arm.rate, label, f"{receipt.evidence} {style}", interval))
     return rows
@@ -46,8 +46,10 @@ def rungs(receipt: Receipt) -> list[Bar]:
 
 def _ladder(receipt: Receipt) -> str:
     rows = rungs(receipt)
+    if not any(row.value for row in rows):
+        return ""
     roles = dict.fromkeys(row.style.split()[1] for row in rows if row.value)
-    key = legend((role, role) for role in roles) if receipt.evidence == "measured" and rows else ""
+    key = legend((role, role) for role in roles) if receipt.evidence == "measured" else ""
     caption = "A whisker is the interval of the speed-up." * any(row.interval for row in rows)
     return figure(f"Rate, {RATES[receipt.unit]}", receipt.evidence, bars(rows) + key, caption, wide=True)
 
@@ -135,11 +137,10 @@ def _scaling(arm: Arm) -> str:
         return ""
     rows = []
     for row in scaling.rows:
-        name = f"{row.schedule} on {row.devices}"
         label = f"{rate_text(row.tokens_per_s)} · {ratio_text(row.speedup)} · projected"
-        rows.append(Bar(name, row.tokens_per_s, label, "projected"))
+        rows.append(Bar(row.name, row.tokens_per_s, label, "projected"))
         if measured := row.measured_tokens_per_s:
-            rows.append(Bar(name, measured, f"{rate_text(measured)} · measured"))
+            rows.append(Bar(row.name, measured, f"{rate_text(measured)} · measured"))
     return figure(f"{arm.name} on more devices, tokens/s", "projected", bars(rows), scaling.formula, wide=True)
 
 

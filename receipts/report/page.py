@@ -52,7 +52,10 @@ def _sweep(jobs: Sequence[Receipt]) -> str:
     for one in ranking.rank(jobs):
         if one.entries:
             parts.append(f"<h3>{text(outline.workload_title(one.entries[0].receipt))}</h3>")
-            parts += [charts.table(ranking.headings(jobs), one.rows()), f"<p><b>{text(one.outcome())}</b></p>"]
+            parts += [
+                charts.table(ranking.headings(jobs), one.rows(), "ranking"),
+                f"<p><b>{text(one.outcome())}</b></p>",
+            ]
     return f'<div class="card">{"".join(parts)}</div>'
 
 

@@ -49,8 +49,7 @@ def _rows(receipt: Receipt, workload: int) -> Iterator[dict[str, Any]]:
             yield projected | {"projection": what, "projected_seconds": run.seconds, "speedup": run.speedup}
         scaling = read(Scaling, arm, "projection")
         for more in scaling.rows if scaling else ():
-            what = f"{more.schedule} on {more.devices} devices"
-            yield projected | {"projection": what, "tokens_per_s": more.tokens_per_s, "speedup": more.speedup}
+            yield projected | {"projection": more.name, "tokens_per_s": more.tokens_per_s, "speedup": more.speedup}
     if (claim := receipt.claim) and claim.of != "throughput":
         yield shared | {"evidence": claim.evidence, "projection": claim.statement, "speedup": claim.ratio}
 

@@ -18,7 +18,8 @@ HOSTILE = ["<script>alert(1)</script>", "=1+1", "[a](b) | *c* `d`", "\x1b[2J[bol
 def arm(name, rate=1000.0, role="candidate", noise=0.005, **changes):
     samples = [Sample(tokens=1000, seconds=1000 / rate * (1 + noise) ** power) for power in (0, 1, -1)]
     values = {"status": "ok", "samples": samples, "parity": Parity(**EVIDENCE, precision="fp32"), "setup_seconds": 2.0}
-    return Arm(name=name, role=role, **values | {"peak_memory_bytes": 2**30} | changes)
+    values |= {"peak_memory_bytes": 2**30, "closing_samples": samples if role == "baseline" else []}
+    return Arm(name=name, role=role, **values | changes)
 
 
 def stopped(name, status, role="candidate"):
@@ -78,5 +79,5 @@ class Workers:
             return Result(status=rate, reason=f"it is {rate}")
         seconds = (1000 / rate * self.noise.uniform(0.998, 1.002) for _ in range(config.protocol.passes))
         samples = [Sample(tokens=1000, seconds=taken) for taken in seconds]
-        made = arm(name, role=config.arm[name].role, samples=samples, device=self.device.name)
+        made = arm(name, role=config.arm[name].role, samples=samples, closing_samples=[], device=self.device.name)
         return Result(arm=made, devices=[self.device.model_copy()])

@@ -1,5 +1,5 @@
 import json
-import os
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from gpu_receipts.receipts import store
 from gpu_receipts.receipts.schema import Device, Environment, Receipt
 from gpu_receipts.receipts.verify import load
 
+MEASURED = Path(__file__).parents[2] / "receipts/measured"
 TEXT = "".join(f"line {number} of a private diary\n" for number in range(20))
 
 
@@ -38,6 +39,15 @@ def test_the_same_result_is_reproduced_from_the_receipt_alone(call, original):
     assert (done.status, done.row("Result:")) == (0, "Result: reproduced")
     assert (new.config, new.data.sha256) == (old.config, old.data.sha256)
     assert (new.origin.id, new.origin.digest, new.origin.relation) == (old.id, old.digest, "rerun")
+
+
+def test_real_workers_repeat_the_training_exactly(call):
+    shape = "workload.batch_size=2", "workload.seq_len=16", "workload.seed=5", "workload.lr=0.002"
+    assert call("run", "protocol=quick", "device=cpu", "arms=[compact]", *shape, "out=theirs").status == 0
+    done = call("reproduce", next(Path("theirs").glob("*.json")))
+    (old,), (new,) = receipts("theirs"), receipts()
+    assert (new.arms[0].status, new.reference, new.arms[0].parity) == ("ok", old.reference, old.arms[0].parity)
+    assert done.out.count(": the same") >= 4  # how the rates compare depends on what else this machine is doing
 
 
 @pytest.mark.parametrize(
@@ -79,6 +89,13 @@ def test_an_override_counts_only_where_it_changes_what_is_measured(call, origina
     assert call("reproduce", original(), override).row("Result:") == f"Result: {answer}"
 
 
+def test_a_setting_that_is_newer_than_the_receipt_is_listed_and_blocks_nothing(call, workers):
+    call("run", *SMALL, "experiment=hybrid", "arms=[naive,opencl]", "out=theirs")
+    path = resealed(next(Path("theirs").glob("*.json")), lambda made: made.config["opencl"].pop("tiles"))
+    done = call("reproduce", path)
+    assert ("opencl.tiles: unset -> auto" in done.out, done.row("Result:")) == (True, "Result: reproduced")
+
+
 def test_private_data_is_asked_for_and_checked_before_anything_runs(call, original, workers):
     Path("diary.txt").write_text(TEXT)
     path = original("data.path=diary.txt")
@@ -92,6 +109,13 @@ def test_private_data_is_asked_for_and_checked_before_anything_runs(call, origin
     anyway = call("reproduce", path, "data.path=other.txt", "--other-data")
     assert anyway.row("Result:") == "Result: not comparable"
     assert "Data: differs" in anyway.out
+
+
+def test_another_protocol_reads_the_same_part_of_a_long_file(call, original):
+    Path("long.txt").write_text(("word " * 1000 + "\n") * 400)
+    path = original("data.path=long.txt", "data.max_tokens=null", "workload.batch_size=1024")
+    done = call("reproduce", path, "data.path=long.txt", "protocol.passes=5")
+    assert (store.read(path).data.whole, done.row("Result:")) == (False, "Result: reproduced")
 
 
 @pytest.mark.parametrize(
@@ -140,7 +164,7 @@ def test_a_strangers_config_cannot_name_code_files_or_destinations(call, origina
     path = resealed(original(), forge)
     assert cause in call("reproduce", path).refusal
     assert not workers.launched
-    assert sorted(os.listdir()) == ["forged.json", "theirs"]
+    assert sorted(map(str, Path().iterdir())) == ["forged.json", "theirs"]
 
 
 def test_a_strangers_text_is_not_interpolated_and_names_no_file(call, original, monkeypatch):
@@ -152,7 +176,7 @@ def test_a_strangers_text_is_not_interpolated_and_names_no_file(call, original, 
     (new,) = receipts()
     assert new.config["model"]["name"] == "${oc.env:PRIVATE}"
     assert "what the variable holds" not in done.out + done.err + new.model_dump_json()
-    assert sorted(os.listdir()) == ["forged.json", "runs", "theirs"]
+    assert sorted(map(str, Path().iterdir())) == ["forged.json", "runs", "theirs"]
 
 
 def test_a_factory_runs_only_where_the_user_names_it(original):
@@ -176,6 +200,16 @@ def test_what_any_experiment_stores_is_enough_to_run_it_again(name):
     known = {"id": "a", "created": "", "evidence": "measured", "complete": True, "arms": []}
     stored = Receipt(**known, family=config.family, config=config.stored(), environment=Environment())
     assert config_of(stored, []).stored() == config.stored()
+
+
+@pytest.mark.parametrize("path", sorted(MEASURED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_committed_receipt_can_be_run_again_once_its_files_are_given(path):
+    old, needed = store.read(path), []
+    try:
+        config_of(old, [])
+    except InputError as error:
+        needed = [f"{key}=mine" for key in re.findall(r"(\S+)=(?:FILE|FOLDER)", str(error))]
+    assert config_of(old, needed).arms == old.config["arms"]
 
 
 def offer(monkeypatch, *names):
