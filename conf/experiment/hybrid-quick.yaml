@@ -9,3 +9,5 @@ arms: [naive, opencl, hybrid, torch-cpu]
 workload:
   batch_size: 2
   seq_len: 128
+protocol:
+  min_pass_s: 0.3 # a driver's threads make shorter passes erratic
