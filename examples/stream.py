@@ -8,6 +8,7 @@ import json
 import time
 
 import clips
+import linears
 import torch
 from torch.nn import functional as F
 from transformers import AutoTokenizer, Wav2Vec2ForCTC
@@ -49,8 +50,11 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
     parser.add_argument("--fold-weight-norm", action="store_true", help="normalize the weights once, not every frame")
+    parser.add_argument("--pack-weights", action="store_true", help="lay the weights out for oneDNN once")
     parser.add_argument("--repeat", type=int, default=1)
     args = parser.parse_args()
+    if args.pack_weights and not torch.backends.mkldnn.is_available():
+        return say(unsupported="this build of torch has no oneDNN")
 
     audio = clips.load(args.clip, SENTENCE)
     frames = F.pad(audio, (0, -len(audio) % (CHUNK * FRAME) + LOOK_AHEAD * FRAME)).view(-1, FRAME)
@@ -59,6 +63,8 @@ def main() -> None:
     if args.fold_weight_norm:
         torch.nn.utils.parametrize.remove_parametrizations(model.wav2vec2.encoder.pos_conv_embed.conv, "weight")
     model.to(getattr(torch, args.dtype))
+    if args.pack_weights:
+        linears.replace(model, linears.PackedLinear)
 
     for _ in range(args.repeat):
         recognizer = Recognizer(model)

@@ -5,7 +5,7 @@ import json
 import time
 
 import clips
-import int8
+import linears
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
@@ -29,7 +29,7 @@ def main() -> None:
     processor = WhisperProcessor.from_pretrained(args.model)
     model = WhisperForConditionalGeneration.from_pretrained(args.model, dtype=torch.float32).eval()
     if args.precision == "int8":
-        int8.convert(model)
+        linears.replace(model, linears.Int8Linear)
 
     for _ in range(args.repeat):
         start, pieces = time.perf_counter(), []

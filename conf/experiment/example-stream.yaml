@@ -20,9 +20,10 @@ arm:
       dtype: float32
       attention: eager
       fold-weight-norm: false
+      pack-weights: false
   fast:
     extends: parity
     options:
-      dtype: bfloat16 # PARITY: float32
       attention: sdpa # PARITY: eager
       fold-weight-norm: true # PARITY: false
+      pack-weights: true # PARITY: false

@@ -1,4 +1,6 @@
-"""Linear layers that multiply in int8, for `transcribe.py`."""
+"""Faster linear layers for inference on a CPU: the optimizations in the speech examples."""
+
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -19,12 +21,24 @@ class Int8Linear(nn.Module):
         return (y if self.bias is None else y.add_(self.bias)).unflatten(0, x.shape[:-1])
 
 
-def convert(module: nn.Module) -> None:
+class PackedLinear(nn.Module):
+    """The same arithmetic, with the weights laid out for oneDNN once. A plain layer does that in every call, which
+    is much of the cost when the input has few rows."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64), linear.bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+def replace(module: nn.Module, kind: Callable[[nn.Linear], nn.Module]) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
-            setattr(module, name, Int8Linear(child))
+            setattr(module, name, kind(child))
         else:
-            convert(child)
+            replace(child, kind)
 
 
 def _quantized(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
