@@ -93,7 +93,7 @@ def _event(values: Mapping[str, Any]) -> Event:
         amounts,
         losses=[_loss(values["loss"])] if "loss" in values else [],
         output=_hash(given["output"]) if "output" in given else None,
-        text=given.get("text"),
+        text=ESCAPES.sub("", given["text"]) if "text" in given else None,
         start=given.get("start") is True,  # a transcript's segment may have a `start` too, which is a time
         packet=given.get("packet", False) is not False,
         unsupported=given.get("unsupported"),
