@@ -6,7 +6,8 @@ defaults:
 
 device: cpu
 arms: [sequential, gpipe, 1f1b, kernels, tuned, deepspeed]
-protocol:
-  rounds: 3
+protocol: # a shared host's speed changes between processes far more than within one
+  rounds: 5
+  passes: 3
 pipeline:
   cores_per_rank: 1

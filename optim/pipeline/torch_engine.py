@@ -64,4 +64,5 @@ class TorchPipeline(StagedTrainer):
             try:
                 self._schedule.step(*ids, target=unused_targets, return_outputs=False)
             except RuntimeError as error:  # the engine wraps a stage's error in one that only lists tensor shapes
-                raise (error.__cause__ or error) from None
+                cause, error.__cause__, error.__context__ = error.__cause__, None, None  # or the chain would be a loop
+                raise (cause or error) from None

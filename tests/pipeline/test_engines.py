@@ -37,7 +37,9 @@ def launched(device, ranks):
         for rank in range(ranks):
             seat = Seat(rank=rank, ranks=ranks, machines=1, host="", gpu=gpu, cores=[0], shared=True)
             variables = user_environment(TRITON_INTERPRET="0", **environment(seat))
-            commands.append(Command([sys.executable, scenarios.__file__, folder, device], folder / str(rank), variables))
+            commands.append(
+                Command([sys.executable, scenarios.__file__, folder, device], folder / str(rank), variables)
+            )
         if supervisor.run(commands, 600):
             return "\n".join(command.log.read_text()[-6000:] for command in commands)
         return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]

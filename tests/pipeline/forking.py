@@ -1,0 +1,66 @@
+"""Real workers without their imports: each is forked from a process that has made them once.
+
+A fresh worker spends five seconds importing, and these tests start about sixty. Run as a script, this file is the
+`gpu-receipts` command with workers forked from itself.
+"""
+
+import importlib
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+from gpu_receipts.experiments import processes
+from gpu_receipts.experiments.cli import main
+
+PRELOADED = [
+    "gpu_receipts.experiments.measure",
+    "gpu_receipts.experiments.reference",
+    "gpu_receipts.experiments.pipeline.runner",
+    "transformers.models.llama.modeling_llama",
+]
+
+
+def _become(module, arguments, variables, log):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(variables)
+    with open(log, "wb") as file:  # noqa: PTH123
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv = [module, *arguments]
+    runpy.run_module(module, run_name="__main__")
+
+
+class Forked:
+    """As much of `Popen` as a Supervisor uses."""
+
+    def __init__(self, context, argv, variables, log):
+        self._process = context.Process(target=_become, args=(argv[3], argv[4:], variables, log))
+        self._process.start()
+        self.pid, self.wait = self._process.pid, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+
+def forking(context):
+    """What stands in for `subprocess` in `experiments.processes`."""
+
+    def start(argv, **options):
+        if argv[1:3] != ["-P", "-m"]:
+            return subprocess.Popen(argv, **options)
+        return Forked(context, argv, options["env"], options["stdout"].name)
+
+    return SimpleNamespace(**vars(subprocess) | {"Popen": start})
+
+
+if __name__ == "__main__":
+    for name in PRELOADED:
+        importlib.import_module(name)
+    processes.subprocess = forking(multiprocessing.get_context("fork"))
+    sys.exit(main())

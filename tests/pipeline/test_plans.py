@@ -1,0 +1,150 @@
+"""What is settled before any rank starts: refusals, seats, partitions and the model of a step."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.pipeline.placement import Machine, environment, require_room, seats
+from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
+from gpu_receipts.experiments.run import compose
+from gpu_receipts.optim import Unsupported
+from gpu_receipts.optim.pipeline.balance import balance, step_seconds
+from gpu_receipts.optim.pipeline.costs import Cost, Costs
+from gpu_receipts.optim.pipeline.link import Link
+from gpu_receipts.optim.pipeline.order import most_in_flight, task_order
+from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan, ideal_bubble, require_micro_batches
+from gpu_receipts.optim.pipeline.timeline import Span, busy_seconds, with_transfers
+from gpu_receipts.optim.pipeline.tune import short_list
+
+FREE = Link(float("inf"), 0.0)
+LAYER = Cost(forward=1, backward=2, inputs=1, weights=1)
+
+
+def costs(output_layers=0.0, activation_bytes=0, tied_bytes=0):
+    return Costs(Cost(), LAYER, LAYER * output_layers, activation_bytes, tied_bytes)
+
+
+def config(*overrides):
+    return compose(["experiment=pipeline", *overrides])
+
+
+def machine(host="a", cores=8, gpus=0):
+    return Machine(host=host, cores=list(range(cores)), physical_cores=cores, gpus=list(map(str, range(gpus))))
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("pipeline.ranks=1", "pipeline.ranks: should be greater than or equal to 2"),
+        ("pipeline.micro_batches=8", "such as workload.batch_size=24"),
+        ("++arm.gpipe.micro_batch=3", "arm.gpipe.micro_batch must divide workload.batch_size 20"),
+        ("++arm={1f1b:{partition:[3,3]}}", "holds 6 layers, and the model has 8"),
+        ("++arm.gpipe.partition=[3,3,2]", "is for 3 ranks, not 2"),
+        ("++arm.interleaved.partition=[4,0,2,2]", "every stage but the first and the last needs a layer"),
+        ("++arm.tuned.partition=[4,4]", "a list of layers needs a named schedule"),
+        ("++arm.deepspeed.schedule=gpipe", "deepspeed runs only 1f1b"),
+        ("++arm.ddp.kernels=true", "bypass the gradient hooks"),
+        ("++arm.single.schedule=1f1b", "single has no schedule or partition"),
+    ],
+)
+def test_an_impossible_setting_is_refused_before_launch(override, words, tmp_path, capsys):
+    assert main(["run", "experiment=pipeline", "data.max_tokens=2000", f"out={tmp_path}", override]) == 2
+    assert words in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_few_layers_or_micro_batches_make_only_that_arm_unsupported():
+    one = config("pipeline.micro_batches=1")
+    with pytest.raises(Unsupported, match="1f1b on 2 ranks needs at least 2 micro-batches a step, and there are 1"):
+        one.plans(one.arm["1f1b"], 8, 20)
+    with pytest.raises(Unsupported, match="interleaved on 2 ranks needs at least 4 layers, and the model has 3"):
+        one.plans(one.arm["interleaved"], 3, 1)
+    assert one.plans(one.arm["tuned"], 8, 20) == [Plan("gpipe", (4, 4))]
+    assert one.plans(one.arm["tuned"], 3, 1) == [Plan("1f1b", (2, 1))]
+
+
+@pytest.mark.parametrize(("batch_size", "sequences"), [(20, 1), (80, 4), (64, 4), (7, 1), (23, 23)])
+def test_a_step_has_the_most_micro_batches_up_to_20_that_divide_it(batch_size, sequences):
+    assert config(f"workload.batch_size={batch_size}").shared_micro_batch == sequences
+
+
+def test_each_rank_gets_a_gpu_if_there_are_enough_and_cores_of_its_own_if_not():
+    auto = config()
+    assert [(seat.gpu, seat.shared) for seat in seats(auto, [machine(gpus=2)])] == [(0, False), (1, False)]
+    assert [seat.gpu for seat in seats(auto, [machine("a", gpus=1), machine("b", gpus=1)])] == [0, 0]
+    assert [seat.gpu for seat in seats(config("device=cuda:2"), [machine(gpus=4)])] == [2, 3]
+    for machines in ([machine(gpus=1)], [machine(), machine()]):
+        found = [(seat.gpu, seat.cores, seat.shared) for seat in seats(auto, machines)]
+        assert found == [(None, [0, 1, 2, 3], False), (None, [4, 5, 6, 7], False)]
+
+
+@pytest.mark.parametrize(("device", "home"), [("cuda", machine(gpus=1)), ("cpu", machine(cores=1))])
+def test_sharing_a_device_is_opt_in(device, home):
+    strict, shared = config(f"device={device}"), config(f"device={device}", "pipeline.share_device=true")
+    with pytest.raises(Unsupported, match=r"pipeline\.share_device=true"):
+        require_room(strict, seats(strict, [home])[0])
+    taken = seats(shared, [home])
+    require_room(shared, taken[0])
+    hosts = {environment(seat).get("NCCL_HOSTID") for seat in taken}
+    assert hosts == ({"rank-0", "rank-1"} if device == "cuda" else {None})
+
+
+@given(st.sampled_from(SCHEDULES), st.integers(2, 5), st.integers(1, 12))
+def test_a_setting_that_is_accepted_runs_every_task_once(schedule, ranks, count):
+    try:
+        require_micro_batches(schedule, ranks, count)
+    except Unsupported:
+        return
+    plan = Plan.even(schedule, ranks, 11)
+    kinds = ["forward", "backward", *["weights"] * (schedule == "zero-bubble")]
+    for rank, order in enumerate(task_order(schedule, ranks, count)):
+        assert sorted(order) == sorted(itertools.product(kinds, plan.stages_of(rank), range(count)))
+    assert [layer for stage in range(plan.stages) for layer in plan.layers(stage)] == list(range(11))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_equal_stages_and_free_transfers_give_the_ideal_bubble(schedule, ranks):
+    seconds = step_seconds(Plan.even(schedule, ranks, 8), 20, costs(), FREE)
+    assert 1 - 20 * 8 * 3 / (ranks * seconds) == pytest.approx(ideal_bubble(schedule, ranks, 20)[0])
+
+
+def test_transfers_cost_their_latency_and_their_bytes():
+    sizes, link = costs(activation_bytes=100, tied_bytes=1000), Link(100.0, 0.5)
+    assert step_seconds(Plan("sequential", (1, 1)), 4, sizes, link) == 4 * (6 + 2 * 1.5) + 10.5 + 2 * 0.5
+
+
+def test_1f1b_holds_as_many_micro_batches_as_there_are_stages_ahead():
+    assert [most_in_flight(Plan.even("1f1b", 4, 8), stage, 20) for stage in range(4)] == [4, 3, 2, 1]
+    assert most_in_flight(Plan.even("gpipe", 4, 8), 3, 20) == 20
+
+
+@given(st.integers(2, 3), st.integers(3, 12), st.floats(0, 6))
+def test_balancing_finds_the_best_of_all_partitions(ranks, layers, output_layers):
+    def seconds(plan):
+        return step_seconds(plan, 8, costs(output_layers), FREE)
+
+    splits = (split for split in itertools.product(range(layers + 1), repeat=ranks) if sum(split) == layers)
+    best = min(seconds(Plan("1f1b", split)) for split in splits if 0 not in split[:-1])
+    assert seconds(balance(Plan.even("1f1b", ranks, layers), 8, costs(output_layers), FREE)) == pytest.approx(best)
+
+
+def test_a_heavy_output_layer_gets_fewer_layers_and_a_slow_schedule_no_trial():
+    plans = [Plan.even(schedule, 2, 12) for schedule in ("sequential", "1f1b")]
+    assert list(short_list(plans, 20, costs(output_layers=4), FREE)) == [Plan("1f1b", (8, 4))]
+
+
+def test_waiting_for_a_finished_result_is_a_transfer_and_is_not_busy_time():
+    timeline = with_transfers([Span(1, "forward", 1, 0, 3.0, 4.0), Span(0, "forward", 0, 0, 0.0, 2.0)], 2)
+    assert timeline[1] == Span(1, "transfer", 1, 0, 2.0, 3.0)
+    assert [busy_seconds(timeline, rank) for rank in (0, 1)] == [2.0, 1.0]
+
+
+def test_a_hang_is_blamed_on_the_link_only_when_every_rank_waits():
+    first, second = (Pulse(rank=rank, state="waiting") for rank in (0, 1))
+    assert "NCCL_P2P_DISABLE=1" in diagnose([first, second])
+    assert diagnose([first, Pulse(rank=1, where="a.b")]) == "rank 1 was still busy in a.b, while rank 0 waited"
+    assert diagnose([Pulse(rank=0), Pulse(rank=1)]) is None
