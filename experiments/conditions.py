@@ -63,7 +63,7 @@ class Watch:
         finally:
             done.set()
             sampler.join()
-        found.update(self._shared_gpus())
+        found.update(self._passing_causes(), self._shared_gpus())
         if _cpu_throttles() > throttles:
             found.add("The CPU was throttled by heat")
         seconds = time.monotonic() - start

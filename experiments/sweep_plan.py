@@ -29,6 +29,8 @@ class Job:
     overrides: list[str]
     values: dict[str, str]
     """Of the keys that vary."""
+    places: dict[str, int]
+    """Where each of those values stands among its key's."""
     config: Config[Any]
 
     @property
@@ -45,7 +47,7 @@ class Job:
                 kept = kept.get(part) if isinstance(kept, dict) else kept
             hidden = kept is None or PLACEHOLDER.search(str(kept))
             harmless = key in GROUPS or key.endswith(".extends") or value == "null"
-            values[key] = "<private>" if hidden and not harmless else scrub(value)
+            values[key] = f"<private {self.places[key] + 1}>" if hidden and not harmless else scrub(value)
         return values
 
 
@@ -62,7 +64,7 @@ def plan(configs: Any, whole: DictConfig, progress: Progress) -> list[Job]:
     with progress.task(f"checking {count} job{'s' * (count > 1)}") as report:
         for number, words in enumerate(itertools.product(*axes)):
             report(f"job {number}")
-            varied = [word for word, axis in zip(words, axes, strict=True) if len(axis) > 1]
+            varied = {word: axis.index(word) for word, axis in zip(words, axes, strict=True) if len(axis) > 1}
             try:
                 with short_errors():
                     config = _compose(configs, whole, words, number)
@@ -70,8 +72,9 @@ def plan(configs: Any, whole: DictConfig, progress: Progress) -> list[Job]:
             except InputError as error:
                 problems.setdefault(str(error), []).append(f"job {number}" + f" ({' '.join(varied)})" * bool(varied))
                 continue
-            values = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in varied)}
-            jobs.append(Job(number, list(words), values, config))
+            keys = {word: word.partition("=")[0].lstrip("+") for word in varied}
+            values = {key: word.partition("=")[2] for word, key in keys.items()}
+            jobs.append(Job(number, list(words), values, {key: varied[word] for word, key in keys.items()}, config))
     if problems:
         first, *others = (f"{where[0]}: {problem}" for problem, where in problems.items())
         for other in others:

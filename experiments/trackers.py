@@ -105,7 +105,7 @@ def curves(receipt: Receipt) -> dict[int, dict[str, float]]:
 
 
 def figures(receipt: Receipt) -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
     for name, arm in zip(_keys(receipt), receipt.arms, strict=True):
         low, high = arm.speedup_interval or (None, None)
         values = {_rate(receipt): arm.rate, "speedup": arm.speedup, "speedup_low": low, "speedup_high": high}

@@ -192,7 +192,7 @@ def outcome(comparison: Comparison, overridden: tuple[str, ...] = ()) -> tuple[s
     ]
     if obstacles:
         return "not comparable", obstacles
-    reasons, remarks = [], []
+    reasons, remarks = list[str](), list[str]()
     for change, old, new in both:
         if standing(old) != standing(new):
             (remarks if "unsupported" in (old.status, new.status) else reasons).append(f"{old.name}: {change.result}")
@@ -225,7 +225,7 @@ def render(comparison: Comparison, labels: tuple[str, str] = ("A", "B")) -> Grou
     rows = [
         [
             change.name,
-            *(rate_text(arm and arm.rate) for arm in (change.before, change.after)),
+            *(rate_text(arm.rate if arm else None) for arm in (change.before, change.after)),
             ratio_text(change.ratio, change.interval),
             change.result,
             *(speedup_text(arm) if arm else "" for arm in (change.before, change.after)),

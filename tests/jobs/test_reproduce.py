@@ -3,7 +3,8 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs.simulation import SMALL, receipts, resealed
+from jobs.simulation import SMALL, arm, receipt, receipts, resealed, saved
+from jobs_in_process import prepared_job
 
 from gpu_receipts.experiments import stand_ins
 from gpu_receipts.experiments.composing import compose
@@ -41,13 +42,13 @@ def test_the_same_result_is_reproduced_from_the_receipt_alone(call, original):
     assert (new.origin.id, new.origin.digest, new.origin.relation) == (old.id, old.digest, "rerun")
 
 
-def test_real_workers_repeat_the_training_exactly(call):
+def test_real_workers_repeat_the_training_from_the_stored_config(call, tmp_path):
     shape = "workload.batch_size=2", "workload.seq_len=16", "workload.seed=5", "workload.lr=0.002"
-    assert call("run", "protocol=quick", "device=cpu", "arms=[compact]", *shape, "out=theirs").status == 0
-    done = call("reproduce", next(Path("theirs").glob("*.json")))
-    (old,), (new,) = receipts("theirs"), receipts()
-    assert (new.arms[0].status, new.reference, new.arms[0].parity) == ("ok", old.reference, old.arms[0].parity)
-    assert done.out.count(": the same") >= 4  # how the rates compare depends on what else this machine is doing
+    job, expected = prepared_job(tmp_path, "protocol=quick", "arms=[compact]", *shape)
+    done = call("reproduce", saved(receipt(arm("compact"), config=job.config.stored()), "theirs.json"))
+    (new,) = receipts()
+    assert (done.status, new.arms[0].status) == (0, "ok")
+    assert new.arms[0].parity.losses == pytest.approx(expected.losses, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_swept_paths_reach_the_terminal_and_not_the_receipts(call, workers):
         Path(f"{name}.txt").write_text(f"{name.upper()}\n")
     done = call(*SWEEP, "data.path=diary.txt,letters.txt")
     assert "data.path=letters.txt" in done.out
-    assert [made.sweep.values for made in receipts()] == [{"data.path": "<private>"}] * 2
+    assert [made.sweep.values for made in receipts()] == [{"data.path": f"<private {n}>"} for n in (1, 2)]
     assert "diary" not in receipts()[0].model_dump_json()
 
 
