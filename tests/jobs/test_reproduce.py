@@ -48,7 +48,7 @@ def test_real_workers_repeat_the_training_from_the_stored_config(call, tmp_path)
     done = call("reproduce", saved(receipt(arm("compact"), config=job.config.stored()), "theirs.json"))
     (new,) = receipts()
     assert (done.status, new.arms[0].status) == (0, "ok")
-    assert new.arms[0].parity.losses == pytest.approx(expected.losses, rel=1e-5)
+    assert new.reference.losses == pytest.approx(expected.losses, rel=1e-6)
 
 
 @pytest.mark.parametrize(
