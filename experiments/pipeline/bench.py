@@ -80,6 +80,7 @@ class PipelineBench(TrainingBench):
             limits.append("The ranks ran on CPU cores over gloo. That rehearses a pipeline, and says nothing of GPUs.")
         if self.config.pipeline.projection.devices and any(a.engine == "single" for a in self.config.arm.values()):
             limits.append("Projections assume the stated link, and that every stage fits its device's memory.")
+            limits.append("Projections take every task at its median time, so real ranks tend to be slower.")
         return limits
 
     def sequences_per_process(self, name: str) -> int:

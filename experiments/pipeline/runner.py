@@ -20,7 +20,7 @@ from ...optim.pipeline.plan import Plan
 from ...optim.pipeline.stage import PLAIN, tuned_stage_options
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.torch_engine import TorchPipeline
-from ...optim.pipeline.tune import short_list, trial_seconds
+from ...optim.pipeline.tune import short_list, trial_seconds, winner
 from ...optim.trainer import Trainer
 from ..job import Job, Subject
 from ..meters import meter_for
@@ -138,5 +138,5 @@ def _choose(job: Job, group: Group, options: StepOptions, make: Callable[[Plan],
             path.write_text(json.dumps(search), encoding="utf-8")
     if not group.seat.shared:
         facts["search"] = json.loads(json.dumps(search))
-    best = min(search, key=lambda trial: trial["measured_seconds"] or 0.0)
+    best = search[winner([trial["measured_seconds"] for trial in search])]
     return Plan(best["schedule"], tuple(best["partition"]))

@@ -17,6 +17,8 @@ from .staged import StagedTrainer
 # The model of a step is good to about this share, so a plan that it puts further behind is not worth a trial.
 MARGIN = 0.10
 TRIAL_STEPS = 5
+# A few steps cannot tell plans apart that are closer than this share.
+TIE = 0.03
 
 
 def short_list(
@@ -33,6 +35,12 @@ def short_list(
             plans = [plans[0], *sorted(neighbours(plans[0]), key=seconds)[:1]]
     ranked = sorted(plans, key=seconds)
     return {plan: seconds(plan) for plan in ranked if seconds(plan) <= (1 + MARGIN) * seconds(ranked[0])}
+
+
+def winner(trials: Sequence[float | None]) -> int:
+    """The index of the fastest in a short list's trials. A tie, or no trial at all, goes to the better prediction."""
+    seconds = [trial or 0.0 for trial in trials]
+    return next(index for index, each in enumerate(seconds) if each <= (1 + TIE) * min(seconds))
 
 
 def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> float:

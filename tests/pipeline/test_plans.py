@@ -17,7 +17,7 @@ from gpu_receipts.optim.pipeline.link import Link
 from gpu_receipts.optim.pipeline.order import most_in_flight, task_order
 from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan, ideal_bubble, require_micro_batches
 from gpu_receipts.optim.pipeline.timeline import Span, busy_seconds, with_transfers
-from gpu_receipts.optim.pipeline.tune import short_list
+from gpu_receipts.optim.pipeline.tune import short_list, winner
 
 FREE = Link(float("inf"), 0.0)
 LAYER = Cost(forward=1, backward=2, inputs=1, weights=1)
@@ -135,6 +135,10 @@ def test_balancing_finds_the_best_of_all_partitions(ranks, layers, output_layers
 def test_a_heavy_output_layer_gets_fewer_layers_and_a_slow_schedule_no_trial():
     plans = [Plan.even(schedule, 2, 12) for schedule in ("sequential", "1f1b")]
     assert list(short_list(plans, 20, costs(output_layers=4), FREE)) == [Plan("1f1b", (8, 4))]
+
+
+def test_a_trial_overrules_the_prediction_only_by_a_clear_lead():
+    assert [winner(trials) for trials in ([0.802, 0.797, 0.95], [0.9, 0.8, 0.79], [None, None])] == [0, 1, 0]
 
 
 def test_waiting_for_a_finished_result_is_a_transfer_and_is_not_busy_time():

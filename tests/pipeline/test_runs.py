@@ -17,6 +17,7 @@ from support import only_receipt, user_environment
 from gpu_receipts.experiments import processes
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.environment import cores
+from gpu_receipts.optim.pipeline.tune import winner
 from gpu_receipts.receipts.verify import load
 
 pytestmark = pytest.mark.skipif(len(cores()) < 2, reason="two ranks need a core each")
@@ -91,11 +92,10 @@ def test_gains_are_given_over_both_baselines_and_split_by_cause(ablation):
     assert both == pytest.approx(gains["total", "tuned", "sequential"])
 
 
-def test_tuned_runs_the_plan_that_was_fastest_in_its_search(ablation):
+def test_tuned_runs_the_plan_that_won_its_search(ablation):
     facts = ablation[1]["tuned"].details
-    chosen = [trial for trial in facts["search"] if trial["schedule"] == facts["schedule"]]
-    assert [trial["partition"] for trial in chosen] == [facts["partition"]]
-    assert all((chosen[0]["measured_seconds"] or 0) <= (trial["measured_seconds"] or 0) for trial in facts["search"])
+    won = facts["search"][winner([trial["measured_seconds"] for trial in facts["search"]])]
+    assert (facts["schedule"], facts["partition"]) == (won["schedule"], won["partition"])
     assert "cpu_ops=true" in ablation[1]["tuned"].features
 
 
