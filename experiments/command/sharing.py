@@ -13,6 +13,7 @@ from ...receipts.privacy import SECRET_NAME, scrub, scrub_path
 NO_SECRET = re.compile(r"TOKENS|AUTHOR(?!IZ)", re.IGNORECASE)  # as in --max-tokens
 # A path below the current folder, or below a placeholder, says nothing about the machine.
 LOCAL = re.compile(r"(\./|\{\w+\}/)(.*)", re.DOTALL)
+RELATIVE_FILE = re.compile(r"(?:\w[\w.-]*/)+[\w.-]+\.[a-z]\w*")
 ASSIGNMENT = re.compile(r"((?:[-+\w.]+=)*[-+\w.]+)=(.*)", re.DOTALL)
 
 
@@ -58,10 +59,15 @@ def _word(word: str, program: bool = False) -> str:
     if found := ASSIGNMENT.fullmatch(word):
         return f"{found[1]}={_value(found[1], found[2])}"
     if found := LOCAL.fullmatch(word):
-        return found[1] + scrub(found[2])
+        return found[1] + _relative(found[2])
     if scrub_path(word) == word:
-        return scrub(word)
+        return _relative(word)
     # A file's own name tells whoever runs the receipt again what to supply.
     name = re.split(r"[\\/]", word)[-1]
     is_file = re.fullmatch(r"[\w+-]+(\.\w+)*", name) and (program or "." in name)
     return f"<path>/{scrub(name)}" if is_file else "<path>"
+
+
+def _relative(text: str) -> str:
+    """`scrub` hides a path such as scripts/train.py whole, and a command cannot run again without it."""
+    return "/".join(map(scrub, text.split("/"))) if RELATIVE_FILE.fullmatch(text) else scrub(text)
