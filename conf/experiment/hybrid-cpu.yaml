@@ -6,7 +6,7 @@ defaults:
 
 arms: [torch-cpu, opencl, hybrid]
 arm:
-  torch-cpu: {role: baseline} # on one core, `naive` is a hundred times slower than any of these
+  torch-cpu: {role: baseline} # on one core, a step of `naive` would take many seconds
 device: cpu
 opencl:
   device: cpu

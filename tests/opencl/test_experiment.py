@@ -17,6 +17,7 @@ from gpu_receipts.experiments.hybrid.runner import build
 from gpu_receipts.experiments.job import Job
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.opencl import tuner
+from gpu_receipts.optim.opencl.devices import RADEON_610M
 
 SMALL = "experiment=hybrid", *QUICK, "model.shape.num_hidden_layers=1", "opencl.device=cpu"
 
@@ -26,7 +27,7 @@ def run(tmp_path_factory):
     device("cpu")
     out = tmp_path_factory.mktemp("hybrid")
     arms = "++arm.hybrid.share=[0.5,0.6]", "arms=[opencl,hybrid]"
-    done = cli("run", *SMALL, *arms, "opencl.limits=radeon-610m", f"out={out}")
+    done = cli("run", *SMALL, *arms, f"out={out}")
     assert done.returncode == 0, done.stdout + done.stderr
     receipt, path = only_receipt(out)
     return SimpleNamespace(receipt=receipt, path=path, arms={arm.name: arm for arm in receipt.arms})
@@ -53,10 +54,14 @@ def test_every_arm_passes_the_fp32_gate_and_the_receipt_verifies(run):
     assert main(["verify", str(run.path)]) == 0
 
 
-def test_a_cpu_device_is_recorded_as_one_with_the_limits_it_was_held_to(run):
-    (found,) = [found for found in run.receipt.environment.devices if found.api == "opencl"]
-    assert (found.type, found.memory_bytes) == ("cpu", 512 * 2**20)
-    assert any("held to a Radeon 610M's limits" in limit for limit in run.receipt.limits)
+def test_a_cpu_device_is_recorded_as_one(run):
+    assert [found.type for found in run.receipt.environment.devices if found.api == "opencl"] == ["cpu"]
+
+
+def test_a_radeon_610ms_limits_are_imposed_and_stated(built):
+    subject = built("opencl", setting := "opencl.limits=radeon-610m")
+    assert subject.trainer.device.limits == RADEON_610M and subject.meter.device.memory_bytes == 512 * 2**20
+    assert any("held to a Radeon 610M's limits" in text for text in HybridBench(compose([*SMALL, setting])).limits())
 
 
 def test_the_receipt_gives_each_sides_share_busy_time_and_transfers(run):

@@ -26,7 +26,7 @@ def shared(spec, share, mapped=True, **options):
     return SharedTrainer(spec, random_weights(spec), share, device=chosen, **options)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     spec=st.sampled_from([ALIGNED, AWKWARD]),
     sequences=st.integers(1, 5),

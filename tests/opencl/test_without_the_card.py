@@ -31,8 +31,10 @@ def toolchain():
 
 @pytest.fixture(scope="module")
 def compiled(toolchain):
+    """The stand-in and the model with nothing aligned. The script itself adds larger heads."""
     device()
-    return gfx1036.compile_programs((x.program for step in gfx1036.STEPS for x in gfx1036.launches(*step)), *toolchain)
+    steps = [step for step in gfx1036.STEPS if step[0].head_dim <= 32]
+    return gfx1036.compile_programs((x.program for step in steps for x in gfx1036.launches(*step)), *toolchain)
 
 
 def test_every_gpu_kernel_fits_gfx1036_without_spills(compiled):
