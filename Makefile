@@ -2,12 +2,16 @@
 PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
-SOURCE := conf experiments optim receipts
+INSTALL := $(BIN)/pip install --quiet --no-compile
+SOURCE := conf examples experiments optim receipts
 
 .PHONY: run test lint types
 
 run: .venv/.run
-	$(BIN)/gpu-receipts run experiment=native 'arms=[eager,bf16,compact,tuned]'
+	$(BIN)/gpu-receipts run experiment=native 'arms=[eager,compact,tuned]'
+	$(BIN)/gpu-receipts run experiment=hybrid-quick
+	$(BIN)/gpu-receipts run experiment=pipeline protocol=quick workload.seq_len=32 'arms=[sequential,gpipe,1f1b]'
+	$(BIN)/gpu-receipts report runs --out runs/report.html
 
 test: lint types
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -25,10 +29,12 @@ types: .venv/.test
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# PoCL has wheels for only some platforms. Without it, the OpenCL arms say what to install.
 .venv/.run: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable . $(TORCH)
+	$(INSTALL) --editable . $(TORCH)
+	-$(INSTALL) --only-binary pocl-binary-distribution --editable '.[pocl]' $(TORCH)
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,deepspeed,pocl,slurm,tensorboard]' $(TORCH)
+	$(INSTALL) --editable '.[dev,deepspeed,pocl,slurm,tensorboard]' $(TORCH)
 	touch $@

@@ -81,7 +81,7 @@ class Config(Section, Generic[ArmType]):
 class Shape(Section):
     """A Llama, in the words of a Transformers config."""
 
-    vocab_size: Annotated[int, Field(ge=2)]
+    vocab_size: Annotated[int, Field(ge=2, le=2**22)]
     hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size

@@ -21,7 +21,9 @@ OUT_OF_MEMORY = re.compile(
 def failure(error: BaseException) -> Result:
     """The row for an exception. Compilers wrap the cause in errors of their own, so the whole chain is read."""
     link: BaseException | None = error
-    while link is not None:
+    seen = set()  # `raise error.__cause__` makes a loop
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
         if isinstance(link, InputError):
             return Result(status="bad_input", reason=str(link))
         if isinstance(link, Unsupported):
