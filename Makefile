@@ -2,8 +2,10 @@
 PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --no-compile
+INSTALL := $(BIN)/pip install --quiet
 SOURCE := conf examples experiments optim receipts
+# Workers import torch again and again, so its bytecode must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint types
 
@@ -36,5 +38,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable '.[dev,deepspeed,pocl,slurm,tensorboard]' $(TORCH)
+	$(INSTALL) --no-compile --editable '.[dev,deepspeed,pocl,slurm,tensorboard]' $(TORCH)
 	touch $@
