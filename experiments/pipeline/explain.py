@@ -33,7 +33,8 @@ def explain(job: Job, trainer: StagedTrainer, group: Group, meter: Meter) -> dic
             "peak_activation_bytes": _activation_bytes(trainer, batch),
         }
     )
-    facts = {"schedule": plan.schedule, "partition": list(plan.partition), "micro_batches": count, "stages": stages}
+    facts: dict[str, Any] = {"schedule": plan.schedule, "partition": list(plan.partition)}
+    facts |= {"micro_batches": count, "stages": stages}
     if not group.seat.shared:
         spans = _typical_step(trainer, group, batch)
         seconds = max(span.end for span in spans)

@@ -39,7 +39,8 @@ class _KeepGradients(torch.optim.Optimizer):
 
     def put_back(self) -> None:
         while self._kept:
-            parameter, parameter.grad = self._kept.pop()
+            parameter, gradient = self._kept.pop()
+            parameter.grad = gradient
 
 
 class DeepSpeedPipeline(StagedTrainer):
@@ -71,7 +72,7 @@ class DeepSpeedPipeline(StagedTrainer):
             loss_fn=lambda loss, _: loss * self._count,  # the engine divides by the number of micro-batches
         )
         self._keeper = _KeepGradients(self.optimizer.parameters)
-        config = {"train_micro_batch_size_per_gpu": self.micro_batch, "gradient_clipping": 0.0}
+        config: dict[str, Any] = {"train_micro_batch_size_per_gpu": self.micro_batch, "gradient_clipping": 0.0}
         config |= {"steps_per_print": 2**62, "timers": {"throughput": {"enabled": False}}}  # timers wait for the GPU
         engine = deepspeed.initialize(model=module, optimizer=self._keeper, config=config)[0]
         engine.pipeline_enable_backward_allreduce = False  # there is one replica, and nothing to average

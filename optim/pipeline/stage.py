@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -170,9 +170,9 @@ def tuned_stage_options(
     spec: ModelSpec, device: torch.device, shape: tuple[int, int], precision: Precision, packed: bool = False
 ) -> StageOptions:
     """The best options for micro-batches of this shape. The residual stream crosses between ranks, and stays fp32."""
-    best = vars(tuned_options(spec, device, shape, precision, packed)) | {"residual": "fp32", "micro_batch": shape[0]}
+    best = replace(tuned_options(spec, device, shape, precision, packed), residual="fp32", micro_batch=shape[0])
     on_cpu = device.type == "cpu" and precision == "fp32"
-    return StageOptions(**best, cpu_ops=on_cpu, packed_weights=on_cpu and can_pack())
+    return StageOptions(**vars(best), cpu_ops=on_cpu, packed_weights=on_cpu and can_pack())
 
 
 def compute_dtype(options: StepOptions) -> torch.dtype:

@@ -28,7 +28,8 @@ class Tracer:
 
     def record(self, work: Callable[[], object]) -> list[Span]:
         """The spans of `work`, in seconds from its start. The device should be idle."""
-        self._marks = marks = []
+        self._marks = []
+        marks = self._marks
         origin = self._now()
         try:
             work()

@@ -59,6 +59,13 @@ def forking(context):
     return SimpleNamespace(**vars(subprocess) | {"Popen": start})
 
 
+def from_a_server():
+    """For a test's own process, which has too much state to fork. All tests share the one server."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([*PRELOADED, "wandb"])
+    return forking(context)
+
+
 if __name__ == "__main__":
     for name in PRELOADED:
         importlib.import_module(name)

@@ -6,10 +6,11 @@ from functools import cache
 
 import pytest
 import torch
-from pipeline import scenarios
+from pipeline import forking, scenarios
 from pipeline.scenarios import CASES, COUNTS, LAYERS, LR, SETTINGS, Case, batch_of, copies, training_batches
 from support import small_model, user_environment, worst_error
 
+from gpu_receipts.experiments import processes
 from gpu_receipts.experiments.pipeline.placement import Seat, environment
 from gpu_receipts.experiments.processes import Command, Supervisor
 from gpu_receipts.experiments.reference import Reference
@@ -29,7 +30,10 @@ def model(tied):
 @cache
 def launched(device, ranks):
     """What each rank saw, or the logs of a group that failed."""
-    with Supervisor() as supervisor:
+    with Supervisor() as supervisor, pytest.MonkeyPatch.context() as patch:
+        if device == "cpu":
+            patch.setattr(processes, "subprocess", forking.from_a_server())
+        argv = [sys.executable, "-P", "-m", scenarios.__name__, str(supervisor.scratch), device]
         folder, gpu = supervisor.scratch, 0 if device == "cuda" else None
         models = {tied: (model(tied).config.to_dict(), model(tied).state_dict()) for tied in (True, False)}
         torch.save(models, folder / "models.pt")
@@ -37,9 +41,7 @@ def launched(device, ranks):
         for rank in range(ranks):
             seat = Seat(rank=rank, ranks=ranks, machines=1, host="", gpu=gpu, cores=[0], shared=True)
             variables = user_environment(TRITON_INTERPRET="0", **environment(seat))
-            commands.append(
-                Command([sys.executable, scenarios.__file__, folder, device], folder / str(rank), variables)
-            )
+            commands.append(Command(argv, folder / str(rank), variables))
         if supervisor.run(commands, 600):
             return "\n".join(command.log.read_text()[-6000:] for command in commands)
         return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]

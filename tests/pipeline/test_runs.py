@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import socket
 import sys
 import tempfile
@@ -48,13 +47,11 @@ def arms_of(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """`gpu-receipts run` in a new folder, where no other experiment's claim is in sight. Gives status and folder."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*forking.PRELOADED, "wandb"])
 
     def run(*overrides):
         folder = tmp_path_factory.mktemp("run")
         with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
-            patch.setattr(processes, "subprocess", forking.forking(context))
+            patch.setattr(processes, "subprocess", forking.from_a_server())
             for name in ("WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
                 patch.setenv(name, str(folder / name))
             patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("scratch")))
