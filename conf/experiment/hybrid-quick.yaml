@@ -5,7 +5,7 @@ defaults:
   - override /protocol: quick
   - _self_
 
-arms: [naive, opencl, hybrid, torch-cpu]
+arms: [naive, resident, opencl, hybrid, torch-cpu]
 workload:
   batch_size: 2
   seq_len: 128

@@ -4,7 +4,7 @@ defaults:
   - hybrid
   - _self_
 
-arms: [naive, opencl, hybrid, torch-cpu]
+arms: [naive, resident, opencl, hybrid, torch-cpu]
 device: cpu
 opencl:
   device: cpu

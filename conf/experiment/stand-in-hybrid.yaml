@@ -5,7 +5,7 @@ defaults:
   - override /model: canary
   - _self_
 
-arms: [naive, opencl, hybrid, torch-cpu]
+arms: [naive, resident, opencl, hybrid, torch-cpu]
 opencl:
   device: gpu
   limits: radeon-610m

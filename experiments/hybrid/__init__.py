@@ -7,7 +7,9 @@ from pydantic import Field, model_validator
 
 from ..config import Name, Section, Size, TrainingArm, TrainingConfig
 from ..families import Family
+from ..harness import Run
 from ..training import TrainingBench
+from .findings import add_gains_over_resident, warn_of_refusals
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -48,6 +50,18 @@ class HybridConfig(TrainingConfig[HybridArm]):
 
 class HybridBench(TrainingBench):
     config: HybridConfig
+
+    def prepare(self, run: Run) -> None:
+        from .device_name import require_known  # it is also run as a script, after this package is imported
+
+        if any(arm.runs_on != "cpu" for arm in self.config.arm.values()):
+            require_known(self.config.opencl.device, run.supervisor)
+        super().prepare(run)
+
+    def finish(self, run: Run) -> None:
+        rungs = {name: arm.rung for name, arm in self.config.arm.items() if arm.runs_on in ("opencl", "both")}
+        add_gains_over_resident(run.receipt, rungs)
+        warn_of_refusals(run.receipt)
 
     def ranks(self, name: str) -> Sequence[Mapping[str, str]]:
         cores = self.config.opencl.cores_each

@@ -4,11 +4,12 @@ import os
 from typing import Literal
 
 from ...optim.errors import Unsupported
+from ..cores import physical_cores
 from ..job import Job
 from . import HybridConfig, OpenCL
 
 _ALLOWED: list[int] = []
-"""The cores that the process had before it was first pinned."""
+"""One logical core of each physical core that the process had before it was first pinned."""
 
 
 def settings_of(job: Job) -> OpenCL:
@@ -22,7 +23,9 @@ def pin(cores_each: int | None, side: Literal["opencl", "torch"]) -> None:
         return
     if not hasattr(os, "sched_setaffinity"):
         raise Unsupported("opencl.cores_each pins threads to cores, which needs Linux")
-    _ALLOWED[:] = _ALLOWED or sorted(os.sched_getaffinity(0))
+    _ALLOWED[:] = _ALLOWED or [siblings[0] for siblings in physical_cores()]
     if len(_ALLOWED) < 2 * cores_each:
-        raise Unsupported(f"opencl.cores_each={cores_each} needs {2 * cores_each} cores, found {len(_ALLOWED)}")
+        raise Unsupported(
+            f"opencl.cores_each={cores_each} needs {2 * cores_each} physical cores, found {len(_ALLOWED)}"
+        )
     os.sched_setaffinity(0, _ALLOWED[:cores_each] if side == "opencl" else _ALLOWED[-cores_each:])

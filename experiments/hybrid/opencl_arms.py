@@ -1,14 +1,18 @@
 """The arms that use the OpenCL device, and what their rows in the receipt say."""
 
+from collections.abc import Callable
 from dataclasses import asdict, astuple
 from typing import Any
 
 import torch
 
 from ...optim.errors import Unsupported
-from ...optim.opencl.balance import Balance, Work, hybrid_trainer, measure_usage
+from ...optim.native.step import TrainStep
+from ...optim.opencl.balance import DOES_NOT_FIT, Balance, Work, hybrid_trainer, measure_usage
 from ...optim.opencl.devices import RADEON_610M, Device, choose_device
 from ...optim.opencl.memory import Allocator
+from ...optim.opencl.peers import best_cpu_micro_batch
+from ...optim.opencl.plan import Split
 from ...optim.opencl.shared import Share, SharedTrainer
 from ...optim.opencl.tiles import Problem, Tuning, default_tuning
 from ...optim.opencl.trainer import OpenCLTrainer
@@ -51,7 +55,8 @@ def open_device(job: Job) -> Device:
 
 def build_opencl(job: Job) -> Subject:
     settings, workload, device = settings_of(job), job.config.workload, open_device(job)
-    tuning, findings = default_tuning(device, None if settings.tiles == "auto" else settings.tiles), {}
+    tuning = default_tuning(device, None if settings.tiles == "auto" else settings.tiles)
+    findings: dict[Problem, Finding] = {}
     rung, model = job.arm.rung or "fused", (job.spec, job.weights)
 
     def alone() -> OpenCLTrainer:
@@ -59,9 +64,7 @@ def build_opencl(job: Job) -> Subject:
 
     if settings.tune_seconds and rung not in ("naive", "resident"):
         job.progress("tuning")
-        findings = tune_trainer(tuned := alone(), workload.batch_size, workload.seq_len, settings.tune_seconds)
-        tuning = tuned.tuning
-        del tuned
+        tuning, findings = _tune(job, alone) or (tuning, findings)
     facts = _device_facts(device, tuning, findings)
     if job.arm.runs_on == "opencl":
         trainer = alone()
@@ -75,13 +78,26 @@ def build_opencl(job: Job) -> Subject:
     if job.arm.share:
         split = Share(*job.arm.share).split(workload.batch_size, workload.seq_len)
         share = Share(split.sequences / workload.batch_size, split.rows / workload.tokens_per_step)
-        both, balance = SharedTrainer(*model, share, job.adamw, device, **options), None
+        on_cpu = job.arm.micro_batch or best_cpu_micro_batch(*model, job.batch(0))
+        both, balance = SharedTrainer(*model, share, job.adamw, device, cpu_micro_batch=on_cpu, **options), None
     else:
         both, balance = hybrid_trainer(*model, job.batch(0), job.adamw, device, **options)
         share = balance.chosen
     features = [balance.verdict if balance else f"share=[{share.layers:g},{share.output:g}]"]
     used = OpenCLMeter(device, both.runtime.allocator) if isinstance(both, OpenCLTrainer) else Meter()
     return Subject(both, "fp32", used, features, details=lambda: facts | _sharing(job, both, share, balance))
+
+
+def _tune(job: Job, build: Callable[[], OpenCLTrainer]) -> tuple[Tuning, dict[Problem, Finding]] | None:
+    """None if the model does not fit. The arm then meets the same error, and reports it or turns to the CPU."""
+    sequences, length = job.config.workload.batch_size, job.config.workload.seq_len
+    try:
+        trainer = build()
+        trainer.plan(length, Split(sequences, sequences * length))
+    except DOES_NOT_FIT:
+        return None
+    findings = tune_trainer(trainer, sequences, length, settings_of(job).tune_seconds)
+    return trainer.tuning, findings
 
 
 def _device_facts(device: Device, tuning: Tuning, findings: dict[Problem, Finding]) -> dict[str, Any]:
@@ -118,6 +134,10 @@ def _sharing(job: Job, trainer: Trainer, share: Share, balance: Balance | None) 
         "mapped_buffers": isinstance(trainer, SharedTrainer) and trainer.device.shares_memory,
         "threads": torch.get_num_threads(),
     }
+    if isinstance(trainer, SharedTrainer):
+        facts["cpu_micro_batch"] = trainer.cpu_micro_batch
+    elif isinstance(trainer, TrainStep):
+        facts["cpu_micro_batch"] = trainer.options.micro_batch
     if balance:
         trials = [asdict(tried) | {"seconds": seconds} for tried, seconds in balance.seconds.items()]
         facts |= {"verdict": balance.verdict, "trials": trials} | (

@@ -5,7 +5,7 @@ import torch
 from ...optim.errors import Unsupported
 from ...optim.native.options import StepOptions
 from ...optim.native.step import TrainStep
-from ...optim.opencl.peers import cpu_options, cuda_options
+from ...optim.opencl.peers import best_cpu_micro_batch, cpu_options, cuda_options
 from ..job import Job, Subject
 from ..meters import meter_for, torch_device
 from .cores import pin, settings_of
@@ -14,7 +14,8 @@ from .cores import pin, settings_of
 def build(job: Job) -> Subject:
     if job.arm.runs_on == "cpu":
         pin(settings_of(job).cores_each, "torch")
-        return _peer(job, cpu_options(job.arm.micro_batch), torch.device("cpu"))
+        size = job.arm.micro_batch or best_cpu_micro_batch(job.spec, job.weights, job.batch(0))
+        return _peer(job, cpu_options(size), torch.device("cpu"))
     from .opencl_arms import build_opencl, open_device
 
     if job.arm.runs_on != "cuda":

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ...optim.errors import Unsupported
+from ..cores import physical_cores
 from . import PipelineConfig
 
 SEAT_VARIABLE = "GPU_RECEIPTS_SEAT"
@@ -47,10 +48,7 @@ class Seat(BaseModel):
 
 
 def this_machine(look_for_gpus: bool) -> Machine:
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    physical: dict[str, int] = {}
-    for core in allowed:
-        physical.setdefault(_read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings") or str(core), core)
+    physical = physical_cores()
     gpus: list[str] = []
     if look_for_gpus:
         import torch
@@ -60,7 +58,7 @@ def this_machine(look_for_gpus: bool) -> Machine:
     host = socket.gethostname() + _read("/proc/sys/kernel/random/boot_id")
     return Machine(
         host=hashlib.sha256(host.encode()).hexdigest(),
-        cores=[*physical.values(), *(core for core in allowed if core not in physical.values())],
+        cores=[group[0] for group in physical] + [core for group in physical for core in group[1:]],
         physical_cores=len(physical),
         gpus=gpus,
     )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import pyopencl as cl
 from torch import Tensor
 
 from ..batch import Batch
@@ -13,7 +14,7 @@ from ..spec import ModelSpec
 from ..trainer import AdamWSettings, Trainer
 from .devices import Device, choose_device
 from .memory import DeviceMemoryError
-from .peers import cpu_options
+from .peers import best_cpu_micro_batch, cpu_options
 from .plan import Split
 from .runtime import TRANSFER
 from .shared import Share, SharedTrainer
@@ -25,6 +26,8 @@ LEAST_GAIN = 1.03
 """Sharing is chosen only where it beats the faster side by more than a short measurement's noise."""
 MOST_TRIALS = 4
 SAMPLE_SECONDS = 0.02
+DOES_NOT_FIT = DeviceMemoryError, cl.MemoryError
+"""By our own count, or by the driver's where other programs hold some of the memory."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,13 @@ class Balance:
         return min(self.seconds, key=lambda s: self.seconds[s] * (1 if s in (DEVICE_ALONE, CPU_ALONE) else LEAST_GAIN))
 
     @property
+    def fits_device(self) -> bool:
+        return DEVICE_ALONE in self.seconds
+
+    @property
     def verdict(self) -> str:
+        if not self.fits_device:
+            return "sharing does not help here: the model does not fit the OpenCL device, so the CPU trains alone"
         if self.chosen not in (DEVICE_ALONE, CPU_ALONE):
             return f"sharing helps: the OpenCL device does {self.work.fraction(self.chosen):.0%} of the work"
         return f"sharing does not help here: the {'CPU' if self.chosen == CPU_ALONE else 'OpenCL device'} alone is best"
@@ -158,20 +167,24 @@ def hybrid_trainer(
     """Time each side alone and a few shares on `example`, and return an untrained trainer for the fastest.
 
     Where sharing does not help, that is the one side's own trainer, which carries none of the cost of sharing.
+    A model that does not fit the device gets the CPU's. Without `micro_batch`, the CPU takes its quickest.
     """
     device, balance = device or choose_device(), Balance(Work.of(spec, *example.ids.shape))
+    on_cpu = micro_batch or best_cpu_micro_batch(spec, weights, example)
 
     def build(share: Share) -> Trainer:
         if share == CPU_ALONE:
-            return TrainStep.from_weights(spec, weights, cpu_options(micro_batch), settings)
+            return TrainStep.from_weights(spec, weights, cpu_options(on_cpu), settings)
         if share == DEVICE_ALONE:
             return OpenCLTrainer(spec, weights, settings, device, tuning=tuning, micro_batch=micro_batch)
-        return SharedTrainer(spec, weights, share, settings, device, tuning=tuning, micro_batch=micro_batch)
+        return SharedTrainer(
+            spec, weights, share, settings, device, tuning=tuning, micro_batch=micro_batch, cpu_micro_batch=on_cpu
+        )
 
-    for share in (DEVICE_ALONE, CPU_ALONE):
-        balance.seconds[share] = measure_usage(build(share), example).step
+    balance.seconds[CPU_ALONE] = measure_usage(build(CPU_ALONE), example).step
     try:
+        balance.seconds[DEVICE_ALONE] = measure_usage(build(DEVICE_ALONE), example).step
         balance.search(lambda share: measure_usage(build(share), example))
-    except DeviceMemoryError as error:
+    except DOES_NOT_FIT as error:
         balance.refused.append(str(error))
     return build(balance.chosen), balance

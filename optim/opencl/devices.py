@@ -28,6 +28,10 @@ SYSTEM_DRIVERS = Path("/etc/OpenCL/vendors")
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 
 
+class UnknownDevice(Unsupported):
+    """There are devices, and none has the name that was asked for."""
+
+
 @dataclass(frozen=True)
 class Limits:
     memory_bytes: int
@@ -132,8 +136,8 @@ def choose_device(wanted: str = "auto") -> Device:
             return device
     if matching:
         raise Unsupported(matching[0].defect)
-    advice = f". {ADVICE}" if text in KINDS else ""
-    raise Unsupported(f"expected an OpenCL device matching '{wanted}', found {'; '.join(map(str, devices))}{advice}")
+    problem = f"expected an OpenCL device matching '{wanted}', found {'; '.join(map(str, devices))}"
+    raise Unsupported(f"{problem}. {ADVICE}") if text in KINDS else UnknownDevice(problem)
 
 
 @contextmanager

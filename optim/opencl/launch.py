@@ -52,7 +52,7 @@ class Launch:
     """The global size and offset of each piece, once the runtime has paced it."""
 
     def grid(self, start: int, count: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        """The global size and offset that run `count` work-groups along the last axis."""
+        """The global size and offset that run `count` work-groups along the last axis, and all along the others."""
         size = tuple(n * width for n, width in zip((*self.groups[:-1], count), self.group_size, strict=True))
         return size, (*[0] * (len(size) - 1), start * self.group_size[-1]) if start else None
 
@@ -70,13 +70,14 @@ Operation = list[Launch]
 
 
 def pace(total: int, most: int, run: Callable[[int, int], float]) -> int:
-    """Run `total` work-groups in growing slices, from one up to `most`, and return how many fit in `SLICE_SECONDS`.
+    """Run a grid's `total` rows in growing slices, from one up to `most`, and return how many fit in `SLICE_SECONDS`.
 
-    `run(start, count)` gives the seconds that a slice took.
+    A row is all the work-groups at one index of the last axis, and is never cut. `run(start, count)` gives the seconds
+    that a slice took.
     """
     start, count, fitting = 0, 0, 1
     while start < total:
-        # Early groups may be the cheap ones, so a slice grows eightfold at most.
+        # Early rows may be the cheap ones, so a slice grows eightfold at most.
         count = min(fitting, max(8 * count, 1), total - start, most)
         seconds = run(start, count)
         start += count

@@ -1,6 +1,23 @@
-"""torch's fastest fp32 steps without a compiler: what OpenCL is held against, and what a hybrid falls back to."""
+"""Eager fp32 steps on torch's public operators: what OpenCL is held against, and what a hybrid falls back to.
 
+On some CPUs torch's private oneDNN product is quicker than its public one. benchmarks/opencl_peer.py measures that gap.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from ..batch import Batch
 from ..native.options import StepOptions
+from ..native.step import TrainStep
+from ..spec import ModelSpec
+from .launch import ceil_div
+
+MOST_ROUNDS = 5
+SEARCH_SECONDS = 4.0
+"""No round of the search for a micro-batch starts after this long."""
 
 
 def cpu_options(micro_batch: int | None = None) -> StepOptions:
@@ -11,3 +28,29 @@ def cpu_options(micro_batch: int | None = None) -> StepOptions:
 
 def cuda_options(micro_batch: int | None = None) -> StepOptions:
     return StepOptions(model="compact", optimizer="fused", micro_batch=micro_batch)
+
+
+def best_cpu_micro_batch(
+    spec: ModelSpec, weights: Mapping[str, Tensor], example: Batch, clock: Callable[[], float] = time.perf_counter
+) -> int:
+    """The quickest of the whole batch, its half, its quarter and so on. A CPU gains where activations stay in cache.
+
+    The sizes take turns, so that a change in the machine's speed falls on all of them.
+    """
+    sizes = [len(example.ids)]
+    while sizes[-1] > 1:
+        sizes.append(ceil_div(sizes[-1], 2))
+    if len(sizes) == 1:
+        return 1
+    step = TrainStep.from_weights(spec, weights, cpu_options())
+    step.step(example, 0.0)
+    seconds: dict[int, list[float]] = {size: [] for size in sizes}
+    deadline = clock() + SEARCH_SECONDS
+    for _ in range(MOST_ROUNDS):
+        for size in sizes:
+            step.options, start = cpu_options(size), clock()
+            step.step(example, 0.0)
+            seconds[size].append(clock() - start)
+        if clock() > deadline:
+            break
+    return min(sizes, key=lambda size: statistics.median(seconds[size]))

@@ -40,6 +40,7 @@ class SharedTrainer(OpenCLTrainer):
 
     Each side takes whole sequences through the layers. One of them then passes some tokens to the other for the output
     layer, which balances the two finely and shares a batch of one sequence. `share` may be changed between steps.
+    `cpu_micro_batch` gives the CPU another `micro_batch` than the device's.
     """
 
     def __init__(
@@ -52,10 +53,14 @@ class SharedTrainer(OpenCLTrainer):
         *,
         tuning: Tuning | None = None,
         micro_batch: int | None = None,
+        cpu_micro_batch: int | None = None,
     ) -> None:
+        if cpu_micro_batch is not None and cpu_micro_batch < 1:
+            raise ValueError(f"expected a CPU micro-batch of at least 1 sequence, found {cpu_micro_batch}")
         device = device or choose_device()
         mapped = device.shares_memory
         super().__init__(spec, weights, settings, device, tuning=tuning, micro_batch=micro_batch, mapped=mapped)
+        self.cpu_micro_batch = cpu_micro_batch or micro_batch
         self.share, self.waited_seconds = share, 0.0
         """How long the CPU has stood waiting for the device, in all."""
         added = self.slabs("CPU's gradients", mapped)
@@ -98,7 +103,7 @@ class SharedTrainer(OpenCLTrainer):
             rows = slice(start, start + size)
             return host.layers(batch.ids[rows], None if batch.positions is None else batch.positions[rows])
 
-        size = self.micro_batch or sequences
+        size = self.cpu_micro_batch or sequences
         starts = range(plan.split.sequences, sequences, size)
         first = layers(starts[0]) if starts else torch.empty(0, self.spec.hidden)
         given = len(moved) if plan.borrowed else 0

@@ -16,7 +16,7 @@ from opencl.rig import Rig, device
 
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.opencl import devices
-from gpu_receipts.optim.opencl.devices import Device, Limits, choose_device, list_devices
+from gpu_receipts.optim.opencl.devices import Device, Limits, UnknownDevice, choose_device, list_devices
 from gpu_receipts.optim.opencl.launch import Launch, Program, pace
 from gpu_receipts.optim.opencl.runtime import Runtime
 from gpu_receipts.optim.opencl.tiles import Heads, Product, default_tuning, tile_set_for
@@ -46,8 +46,9 @@ def install(monkeypatch, *platforms):
 @pytest.mark.parametrize("platforms", [(), (None,), ([],)], ids=["no platform", "a failing one", "an empty one"])
 def test_without_a_device_the_error_says_what_to_install(monkeypatch, platforms):
     install(monkeypatch, *platforms)
-    with pytest.raises(Unsupported, match=r"no OpenCL device.*RUSTICL_ENABLE=radeonsi.*pyopencl\[pocl\]"):
-        choose_device()
+    with pytest.raises(Unsupported, match=r"no OpenCL device.*RUSTICL_ENABLE=radeonsi.*pyopencl\[pocl\]") as caught:
+        choose_device("radeon")
+    assert not isinstance(caught.value, UnknownDevice)
 
 
 def test_a_gpu_is_preferred_and_unusable_or_repeated_entries_are_skipped(monkeypatch):
@@ -57,7 +58,7 @@ def test_a_gpu_is_preferred_and_unusable_or_repeated_entries_are_skipped(monkeyp
     )
     assert [found.name for found in list_devices()] == ["Large", "gfx1036", "Ryzen"]
     assert [choose_device(wanted).name for wanted in ("auto", "CPU", "GFX10")] == ["Large", "Ryzen", "gfx1036"]
-    with pytest.raises(Unsupported, match=r"matching 'arc', found Large .*gfx1036 .*Ryzen \(CPU device"):
+    with pytest.raises(UnknownDevice, match=r"matching 'arc', found Large .*gfx1036 .*Ryzen \(CPU device"):
         choose_device("arc")
 
 
@@ -65,8 +66,9 @@ def test_a_cpu_device_is_never_called_a_gpu(monkeypatch):
     assert "(CPU device" in str(device("cpu"))
     install(monkeypatch, [handle("Ryzen with Radeon GPU", CPU), handle("Simulator", CPU | GPU)])
     assert [found.kind for found in list_devices()] == ["cpu", "cpu"]
-    with pytest.raises(Unsupported, match=r"matching 'gpu'.*Install your GPU's OpenCL driver"):
+    with pytest.raises(Unsupported, match=r"matching 'gpu'.*Install your GPU's OpenCL driver") as caught:
         choose_device("gpu")
+    assert not isinstance(caught.value, UnknownDevice)
 
 
 def test_a_pocl_too_old_for_the_cpu_is_passed_over_or_explained(monkeypatch):

@@ -1,6 +1,7 @@
 """`experiment=hybrid` from its config to its receipt."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from opencl.rig import device, random_weights
 from safetensors.torch import save_file
 from support import QUICK, cli, only_receipt
 
+from gpu_receipts.experiments import cores as topology
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.composing import compose
 from gpu_receipts.experiments.errors import InputError
@@ -18,6 +20,9 @@ from gpu_receipts.experiments.job import Job
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.opencl import tuner
 from gpu_receipts.optim.opencl.devices import RADEON_610M
+from gpu_receipts.receipts import store
+from gpu_receipts.receipts.derive import derive
+from gpu_receipts.receipts.schema import Arm
 
 SMALL = "experiment=hybrid", *QUICK, "model.shape.num_hidden_layers=1", "opencl.device=cpu"
 
@@ -76,7 +81,7 @@ def test_the_receipt_gives_each_sides_share_busy_time_and_transfers(run):
 def test_the_verdict_agrees_with_the_share_that_ran(built):
     details = built("hybrid").details()
     tried = [(trial["layers"], trial["output"]) for trial in details["trials"]]
-    assert tried[:2] == [(1, 1), (0, 0)] and len(tried) > 2 and tuple(details["opencl_share"].values()) in tried
+    assert tried[:2] == [(0, 0), (1, 1)] and len(tried) > 2 and tuple(details["opencl_share"].values()) in tried
     assert ("sharing does not help here" in details["verdict"]) == (0 in details["share_of_flops"].values())
 
 
@@ -85,6 +90,38 @@ def test_a_cpu_device_has_a_cpu_peer_and_no_cuda_peer(built):
     assert (peer.precision, peer.details()) == ("fp32", {"threads": torch.get_num_threads()})
     with pytest.raises(Unsupported, match="is not a CUDA GPU"):
         built("torch-cuda")
+
+
+def test_a_hybrid_that_does_not_fit_the_device_warns_that_the_cpu_trains_alone(built, run):
+    overrides = "device=auto", "memory_limit_gib=0.001", "opencl.tune_seconds=1", "workload.batch_size=1"
+    details = built("hybrid", *overrides).details()
+    assert details["share_of_flops"] == {"opencl": 0, "cpu": 1}
+    arm = Arm(name="hybrid", role="candidate", status="ok", details=details)
+    receipt = run.receipt.model_copy(update={"arms": [arm], "warnings": []})
+    HybridBench(compose(SMALL)).finish(SimpleNamespace(receipt=receipt))
+    assert "the CPU trains alone" in receipt.warnings[0] and "has 1.0 MiB" in receipt.warnings[0]
+
+
+def test_a_mistyped_device_is_bad_input_and_the_devices_are_listed(tmp_path, capsys):
+    present = device("cpu")
+    assert main(["run", *SMALL[:-1], "opencl.device=radeno", f"out={tmp_path}"]) == 2
+    said = " ".join(capsys.readouterr().err.split())
+    assert "matching 'radeno'" in said and present.name in said and not list(tmp_path.glob("*.json"))
+
+
+@pytest.mark.parametrize("status", ["ok", "oom"])
+def test_gains_over_resident_are_added_and_no_derived_figure_changes(status):
+    receipt = store.read(Path(__file__).parents[2] / "receipts/measured/hybrid-gpu.json")
+    arms = {arm.name: arm for arm in receipt.arms}
+    arms["resident"].status = status
+    before = [arm.speedup_interval for arm in derive(receipt).arms]
+    HybridBench(compose(SMALL)).finish(SimpleNamespace(receipt=receipt))
+    gains = {
+        name: arm.details["over_resident"]["speedup"] for name, arm in arms.items() if "over_resident" in arm.details
+    }
+    expected = {name: arms[name].rate / arms["resident"].rate for name in ("opencl", "hybrid") if status == "ok"}
+    assert gains == pytest.approx(expected) and [arm.speedup_interval for arm in derive(receipt).arms] == before
+    assert all(f"{name} {gain:.2f}x" in receipt.limits[-1] for name, gain in gains.items())
 
 
 def test_a_tuned_arm_records_its_tiles_and_its_profile(built, monkeypatch, tmp_path):
@@ -111,16 +148,21 @@ def test_a_bad_setting_is_named(override, message):
         compose(["experiment=hybrid", override])
 
 
-def test_the_two_sides_are_pinned_to_separate_cores(monkeypatch):
-    allowed = {0, 2, 4, 6, 8}
+def test_the_two_sides_are_pinned_to_separate_physical_cores(monkeypatch, tmp_path):
+    allowed = {0, 1, 2, 3, 4, 6, 7, 8}
+    for core in range(8):  # pairs of hyperthreads, and nothing is known of the last core
+        (folder := tmp_path / f"cpu{core}/topology").mkdir(parents=True)
+        (folder / "thread_siblings").write_text(f"{3 << core // 2 * 2:x}\n")
+    monkeypatch.setattr(topology, "CPUS", tmp_path)
     monkeypatch.setattr(cores, "_ALLOWED", [])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
     monkeypatch.setattr(
         os, "sched_setaffinity", lambda _, chosen: allowed.clear() or allowed.update(chosen), raising=False
     )
+    assert topology.physical_cores() == [[0, 1], [2, 3], [4], [6, 7], [8]]
     cores.pin(2, "opencl")
     assert allowed == {0, 2}
     cores.pin(2, "torch")
     assert allowed == {6, 8}
-    with pytest.raises(Unsupported, match="needs 6 cores, found 5"):
+    with pytest.raises(Unsupported, match="needs 6 physical cores, found 5"):
         cores.pin(3, "torch")

@@ -9,9 +9,8 @@ from opencl.rig import ALIGNED, AWKWARD, device, random_batch, random_weights, r
 from support import worst_error
 
 from gpu_receipts.optim import TrainStep
-from gpu_receipts.optim.opencl import balance, host
+from gpu_receipts.optim.opencl import balance, host, peers
 from gpu_receipts.optim.opencl.balance import CPU_ALONE, DEVICE_ALONE, Balance, Usage, Work, hybrid_trainer
-from gpu_receipts.optim.opencl.memory import DeviceMemoryError
 from gpu_receipts.optim.opencl.peers import cpu_options
 from gpu_receipts.optim.opencl.plan import Split
 from gpu_receipts.optim.opencl.shared import Share, SharedTrainer
@@ -42,7 +41,7 @@ def shared(spec, share, mapped=True, **options):
 @example(spec=AWKWARD, sequences=5, share=Share(0.4, 0.5), mapped=True, micro_batch=2)
 @example(spec=ALIGNED, sequences=2, share=Share(0.5, 0.5), mapped=False, micro_batch=None)
 def test_every_split_gives_the_whole_batchs_gradients(spec, sequences, share, mapped, micro_batch):
-    trainer = shared(spec, share, mapped, micro_batch=micro_batch)
+    trainer = shared(spec, share, mapped, micro_batch=micro_batch, cpu_micro_batch=2 if spec is AWKWARD else None)
     for seed in range(2):  # the second finds what the first left behind
         batch = random_batch(spec, sequences, 21, seed, documents=spec is AWKWARD)
         loss, expected = reference_gradients(spec, trainer.weights(), batch)
@@ -156,8 +155,20 @@ def test_the_fastest_trainer_is_returned_untrained(fastest, monkeypatch):
     assert worst_error(trainer.weights(), fresh.weights()) < 1e-4
 
 
-def test_a_device_too_small_for_the_model_is_reported():
-    with pytest.raises(DeviceMemoryError, match="brings the memory in use"):
-        hybrid_trainer(
-            ALIGNED, random_weights(ALIGNED), random_batch(ALIGNED, 1, 8), device=device().within(memory_bytes=2**20)
-        )
+def test_a_model_too_large_for_the_device_trains_on_the_cpu():
+    small = device().within(memory_bytes=2**20)
+    trainer, found = hybrid_trainer(ALIGNED, random_weights(ALIGNED), random_batch(ALIGNED, 1, 8), device=small)
+    assert type(trainer) is TrainStep and "does not fit the OpenCL device, so the CPU trains alone" in found.verdict
+    assert "brings the memory in use" in found.refused[0]
+
+
+@pytest.mark.parametrize(("sequences", "quickest"), [(1, 1), (6, 6), (6, 2), (16, 4), (16, 1)])
+def test_the_cpu_takes_its_quickest_micro_batch(sequences, quickest, monkeypatch):
+    now = [0.0]
+
+    def step(self, batch, lr):
+        now[0] += 0.1 if len(self._micro_batches()[0][0]) == quickest else 0.2
+
+    monkeypatch.setattr(TrainStep, "step", lambda self, batch, lr: (self._upload(batch), step(self, batch, lr)))
+    batch = random_batch(ALIGNED, sequences, 4)
+    assert peers.best_cpu_micro_batch(ALIGNED, random_weights(ALIGNED), batch, lambda: now[0]) == quickest
