@@ -3,7 +3,7 @@ defaults:
   - override /model: tiny-deep
 
 family: pipeline
-arms: [sequential, gpipe, 1f1b, interleaved, zero-bubble, kernels, tuned, deepspeed, single, ddp]
+arms: [sequential, gpipe, 1f1b, interleaved, zero-bubble, kernels, tuned, deepspeed, single, single-tuned, ddp]
 
 workload:
   batch_size: 20

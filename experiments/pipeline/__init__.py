@@ -10,7 +10,7 @@ from ..config import Positive, Section, Size, TrainingArm, TrainingConfig
 from ..families import Family
 from ..harness import Bench
 
-MICRO_BATCHES = 20
+MICRO_BATCHES, MAX_MICRO_BATCHES = 20, 1024
 # What `schedule=best` tries. GPipe is never faster than 1F1B and needs more memory, so it is only a last resort.
 CONTENDERS: tuple[Schedule, ...] = ("1f1b", "interleaved", "zero-bubble")
 
@@ -55,13 +55,13 @@ class ProjectionSettings(Section):
 
 class PipelineSettings(Section):
     ranks: Ranks
-    micro_batches: Annotated[int, Field(ge=1, le=1024)] | None
+    micro_batches: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)] | None
     precision: Literal["auto", "fp32", "bf16"]
     cores_per_rank: Size | None
     share_device: bool
     link_timeout_s: Positive
     stall_timeout_s: Positive
-    memory_sweep: Annotated[list[Annotated[int, Field(ge=1, le=1024)]], Field(max_length=16)]
+    memory_sweep: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)]], Field(max_length=16)]
     projection: ProjectionSettings
 
 
@@ -90,7 +90,8 @@ class PipelineConfig(TrainingConfig[PipelineArm]):
     def shared_micro_batch(self) -> int:
         """Sequences in a micro-batch, for every arm that states no size of its own."""
         batch_size = self.workload.batch_size
-        default = max(count for count in range(1, MICRO_BATCHES + 1) if batch_size % count == 0)
+        counts = [count for count in range(2, MAX_MICRO_BATCHES + 1) if batch_size % count == 0]
+        default = max((count for count in counts if count <= MICRO_BATCHES), default=min(counts, default=1))
         return batch_size // (self.pipeline.micro_batches or default)
 
     def micro_batch_of(self, arm: PipelineArm) -> int:

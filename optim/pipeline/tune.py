@@ -14,7 +14,7 @@ from .link import Link
 from .plan import Plan
 from .staged import StagedTrainer
 
-# The model of a step is good to about this share, so a plan that it puts further behind is not worth a trial.
+# A plan predicted further behind the best than this share gets no trial. Predictions run short, but for all alike.
 MARGIN = 0.10
 TRIAL_STEPS = 5
 # A few steps cannot tell plans apart that are closer than this share.

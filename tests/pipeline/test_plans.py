@@ -66,8 +66,8 @@ def test_too_few_layers_or_micro_batches_make_only_that_arm_unsupported():
     assert one.plans(one.arm["tuned"], 3, 1) == [Plan("1f1b", (2, 1))]
 
 
-@pytest.mark.parametrize(("batch_size", "sequences"), [(20, 1), (80, 4), (64, 4), (7, 1), (23, 23)])
-def test_a_step_has_the_most_micro_batches_up_to_20_that_divide_it(batch_size, sequences):
+@pytest.mark.parametrize(("batch_size", "sequences"), [(20, 1), (80, 4), (64, 4), (7, 1), (23, 1), (1, 1)])
+def test_the_default_micro_batches_divide_the_batch_and_are_near_20(batch_size, sequences):
     assert config(f"workload.batch_size={batch_size}").shared_micro_batch == sequences
 
 
