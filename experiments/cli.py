@@ -1,6 +1,7 @@
 """The `gpu-receipts` command. Each subcommand imports only what it needs."""
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -38,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:  # even asking whether such a file exists raises this
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        _complain(f"{str(error.filename)[:60]}...: {error.strerror}")
+        return 2
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

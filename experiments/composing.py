@@ -71,5 +71,9 @@ def short_errors() -> Iterator[None]:
         raise InputError(" ".join(lines[:2]).split(" See https")[0]) from None
     except UnicodeDecodeError:
         raise InputError("a config file is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:  # Hydra has no class of its own for `protocol=null` or a range's step of 0
+        if not str(error).startswith(("Config group override", "range() arg")):
+            raise
+        raise InputError(f"cannot use an override: {error}") from None
     except RecursionError:
         raise InputError("the config is nested too deeply") from None

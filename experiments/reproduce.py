@@ -10,7 +10,7 @@ from .config import MAX_TOKENS, Config, TrainingConfig
 from .errors import InputError
 from .families import family
 from .harness import STAND_IN_LIMITS, succeeded
-from .replay import config_of
+from .replay import as_stored, config_of
 from .run import measure
 from .stand_ins import stand_in
 from .training import TrainingBench
@@ -48,6 +48,8 @@ def reproduce(source: str, overrides: Sequence[str], allow_commands: bool = Fals
         confirm("the tokens of data.path", old.data.sha256, bench.stream.sha256)
     origin = Origin(id=old.id, digest=old.digest, relation="rerun")
     new = measure(config, bench=bench, origin=origin, confirm=confirm_prepared)
+    if config.family == "command":
+        new.config = as_stored(new.config, old.config)
     comparison = compare.compare(old, new)
     answer, reasons = compare.outcome(comparison, tuple(word.lstrip("+").partition("=")[0] for word in overrides))
     table.show("", compare.render(comparison, ("receipt", "now")), "", table.line(f"Result: {answer}", "bold"))

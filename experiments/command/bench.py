@@ -27,6 +27,7 @@ class CommandBench(Bench):
     def __init__(self, config: CommandConfig) -> None:
         self.config = config
         for name in config.arms:
+            config.check_pattern(name)
             check_program(name, command_of(config, name))
         self._inputs = {name: Path(path).expanduser() for name, path in config.inputs.items() if path}
         self._data = evidence.data_of(self._inputs)

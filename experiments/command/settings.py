@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..config import ArmConfig, Config, Name, Positive, Protocol, Section, Size
+from ..errors import InputError
 from . import sharing
 from .lines import compiled
 
@@ -24,11 +25,6 @@ def _passable(text: str) -> str:
     return text
 
 
-def _a_pattern(text: str) -> str:
-    compiled(text)
-    return text
-
-
 Word = Annotated[str, BeforeValidator(_as_text), AfterValidator(_passable)]
 Key = Annotated[str, Field(pattern=r"^[^=\x00\s]+$")]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -39,7 +35,7 @@ class CommandArm(ArmConfig):
     options: dict[Key, bool | Word | None] = Field(default_factory=dict)
     """Appended as `--key value`. Unlike `argv`, they are inherited one by one."""
     env: dict[Key, bool | Word | None] = Field(default_factory=dict)
-    pattern: Annotated[str, AfterValidator(_a_pattern)] | None = None
+    pattern: str | None = None
     """Reads the program's log, in place of JSON lines."""
     work: Annotated[float, Field(gt=0, le=1e15)] | None = None
     """The units in one step, for a program that does not say."""
@@ -98,15 +94,22 @@ class CommandConfig(Config[CommandArm]):
         for name, arm in self.arm.items():
             if arm.work is not None and self.unit == "tokens" and not arm.work.is_integer():
                 raise ValueError(f"arm.{name}.work: expected whole tokens, found {arm.work}; or set unit=audio_seconds")
-            if arm.pattern is None:
-                continue
-            counts = {self.unit, f"total_{self.unit}"} & compiled(arm.pattern).groupindex.keys()
-            if bool(counts) == (arm.work is not None):
-                raise ValueError(
-                    f"arm.{name}: expected either a group (?P<{self.unit}>...) in the pattern, or work=N for the "
-                    f"{self.unit} in one step; found {'both' if counts else 'neither'}"
-                )
         return self
+
+    def check_pattern(self, name: str) -> None:
+        """Raises InputError. No validator does this: compiling can take gigabytes, and a stranger's pattern must wait
+        for `--allow-commands`."""
+        if (arm := self.arm[name]).pattern is None:
+            return
+        try:
+            counts = {self.unit, f"total_{self.unit}"} & compiled(arm.pattern).groupindex.keys()
+        except ValueError as error:
+            raise InputError(f"arm.{name}.pattern: {error}") from None
+        if bool(counts) == (arm.work is not None):
+            raise InputError(
+                f"arm.{name}: expected either a group (?P<{self.unit}>...) in the pattern, or work=N for the "
+                f"{self.unit} in one step; found {'both' if counts else 'neither'}"
+            )
 
     @property
     def steps(self) -> int:

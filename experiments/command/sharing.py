@@ -14,6 +14,8 @@ NO_SECRET = re.compile(r"TOKENS|AUTHOR(?!IZ)", re.IGNORECASE)  # as in --max-tok
 # A path below the current folder, or below a placeholder, says nothing about the machine.
 LOCAL = re.compile(r"(\./|\{\w+\}/)(.*)", re.DOTALL)
 RELATIVE_FILE = re.compile(r"(?:\w[\w.-]*/)+[\w.-]+\.[a-z]\w*")
+# In a pattern, these are a count or a rate, as in `step \d+/500` and `\S+/s`, and no path.
+PER = re.compile(r"(?<=[+*?}])(/(?:\d+|s|it|step))(?![\w/.-])")
 ASSIGNMENT = re.compile(r"((?:[-+\w.]+=)*[-+\w.]+)=(.*)", re.DOTALL)
 
 
@@ -28,7 +30,8 @@ def arm(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "output_files" in settings:
         shared["output_files"] = [_word(path) for path in settings["output_files"]]
     if "pattern" in settings:
-        shared["pattern"] = scrub(settings["pattern"])
+        pieces = enumerate(PER.split(settings["pattern"]))
+        shared["pattern"] = "".join(piece if at % 2 else scrub(piece) for at, piece in pieces)
     return shared
 
 

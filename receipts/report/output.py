@@ -1,5 +1,6 @@
 """A report's format follows from the name of its file."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def writer(out: str) -> Callable[[Collection], bytes]:
 
 
 def write(out: str, content: bytes) -> None:
-    path = Path(out).expanduser()
+    path = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises on ~name.html)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -245,10 +245,10 @@ def test_commands_run_again_only_when_shown_and_allowed(capsys, tmp_path):
     status, said = reproduce("--allow-commands")
     assert status == 2
     assert all(key in said for key in ("inputs.data=", "arm.plain.env.MY_TOKEN=", "arm.fast.argv.2="))
-    supplied = ["inputs.data=data.txt", "arm.plain.env.MY_TOKEN=mine", f"arm.fast.argv.2='{script}'"]
+    supplied = ["inputs.data=data.txt", "arm.plain.env.MY_TOKEN=mine", f"arm.fast.argv.2={Path(script).name}"]
     status, said = reproduce(*supplied)
     assert status == 2
-    assert all(text in said for text in ("--allow-commands", "MODE='a b'", "program0.py data.txt", script))
+    assert all(text in said for text in ("--allow-commands", "MODE='a b'", "program0.py data.txt", Path(script).name))
     Path("other.txt").write_text("other words")
     status, said = reproduce(*supplied, "inputs.data=other.txt", "--allow-commands")
     assert (status, "inputs.data" in said) == (2, True)
@@ -274,6 +274,15 @@ def test_a_receipts_words_are_shown_whole_and_never_interpreted(capsys, monkeypa
     assert word.encode("unicode_escape").decode() in capsys.readouterr().out
     assert main(["reproduce", str(path), "--allow-commands"]) == 0
     assert Path("seen").read_bytes() == word.encode()
+
+
+def test_a_receipts_pattern_is_not_compiled_without_the_flag(capsys):
+    *_, path = run({"a": steps()})
+    receipt = store.read(path)
+    receipt.config["arm"]["a"]["pattern"] = "("
+    store.write(receipt, path)
+    for flags, cause in (([], "add --allow-commands"), (["--allow-commands"], "not a regular expression")):
+        assert (main(["reproduce", str(path), *flags]), cause in capsys.readouterr().err) == (2, True)
 
 
 def test_a_sweep_over_an_option():

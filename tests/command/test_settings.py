@@ -94,6 +94,12 @@ def test_what_a_receipt_keeps_of_a_command(words, stored):
     assert configured(argv=["run", *words]).stored()["arm"]["baseline"]["argv"][1:] == (stored or words)
 
 
+def test_a_count_or_a_rate_in_a_pattern_is_no_path():
+    pattern = r"step \d+/500 \S+/s (?P<loss>\S+) .*/500/ada"
+    stored = configured(pattern=pattern, work=1).stored()["arm"]["baseline"]["pattern"]
+    assert stored == pattern.replace("/500/ada", "<path>")
+
+
 def test_every_setting_is_kept_private():
     private = "/home/ada/x"
     settings = {"options": {"password": 1234, "o": private}, "env": {"HF_TOKEN": "ada", "P": f"lib:{private}"}}

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,10 @@ from jobs_in_process import prepared_job
 from gpu_receipts.experiments import stand_ins
 from gpu_receipts.experiments.composing import compose
 from gpu_receipts.experiments.errors import InputError
+from gpu_receipts.experiments.hybrid import device_name
 from gpu_receipts.experiments.listing import options
 from gpu_receipts.experiments.probe import Findings, Found
-from gpu_receipts.experiments.replay import config_of
+from gpu_receipts.experiments.replay import as_stored, config_of
 from gpu_receipts.receipts import store
 from gpu_receipts.receipts.schema import Device, Environment, Receipt
 from gpu_receipts.receipts.verify import load
@@ -148,6 +150,9 @@ def test_a_local_model_is_asked_for_and_checked_before_any_arm(call, original, w
         ("arm", [], "does not describe its arms"),
         ("arm.bf16.extends", "eager", "sets extends"),
         ("arm.bf16.factory", "theirs:build", "arm.bf16.factory=MODULE:FUNCTION"),
+        ("arm./elsewhere", {}, "a path for the name of an arm"),
+        ("model.name", "\ud800", "not text"),
+        ("model.source", "a" * 300, "name too long"),
         ("data.path", "theirs.py", "data.path=FILE"),
         ("data.tokenizer", "../folder", "data.tokenizer=FOLDER"),
         ("model.source", "theirs", "model.source=FOLDER"),
@@ -180,6 +185,35 @@ def test_a_strangers_text_is_not_interpolated_and_names_no_file(call, original, 
     assert sorted(map(str, Path().iterdir())) == ["forged.json", "runs", "theirs"]
 
 
+def test_the_overrides_that_are_asked_for_can_be_pasted(original):
+    old = store.read(original())
+    old.config["model"]["name"] = "<path> out=elsewhere $(id) '\"\\d"
+    with pytest.raises(InputError) as refusal:
+        config_of(old, [])
+    config = config_of(old, shlex.split(str(refusal.value).partition("Add: ")[2]))
+    assert (config.model.name, config.out) == ("PATH out=elsewhere $(id) '\"\\d", "runs")
+
+
+def test_a_key_outranks_its_group_in_any_order(original):
+    config = config_of(store.read(original()), ["tracker.mode=offline", "tracker=wandb"])
+    assert (config.tracker.name, config.tracker.mode) == ("wandb", "offline")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [
+        ("<path>/train.py", "src/train.py", True),
+        ("--data=<path>", "--data=mine", True),
+        ("<path>/python3", "{python}", True),
+        ("<path>/train.py", "pretrain.py", False),
+        ("--data=<path>", "--other=mine", False),
+        ("*.py", "train.py", False),
+    ],
+)
+def test_only_a_filled_placeholder_counts_as_the_same_word(old, new, same):
+    assert as_stored({"argv": [new]}, {"argv": [old]}) == {"argv": [old if same else new]}
+
+
 def test_a_factory_runs_only_where_the_user_names_it(original):
     old = store.read(original("+arm.bf16.factory=theirs:build"))
     assert config_of(old, ["arm.bf16.factory=mine:build"]).arm["bf16"].factory == "mine:build"
@@ -189,7 +223,13 @@ def test_a_factory_runs_only_where_the_user_names_it(original):
 
 @pytest.mark.parametrize(
     ("override", "cause"),
-    [("workload.seed=1,2", "one value"), ("model=canary", "fixes this"), ("a.b=1", "no such key"), ("x", "override x")],
+    [
+        ("workload.seed=1,2", "one value"),
+        ("model=canary", "fixes this"),
+        ("a.b=1", "no such key"),
+        ("x", "override x"),
+        ("protocol=null", "cannot use"),
+    ],
 )
 def test_an_unusable_override_is_refused(call, original, override, cause):
     assert cause in call("reproduce", original(), override).refusal
@@ -205,7 +245,8 @@ def test_what_any_experiment_stores_is_enough_to_run_it_again(name):
 
 @pytest.mark.parametrize("path", sorted(MEASURED.glob("*.json")), ids=lambda path: path.stem)
 def test_a_committed_receipt_can_be_run_again_once_its_files_are_given(path):
-    old, needed = store.read(path), []
+    document, needed = json.loads(path.read_bytes()), []
+    old = store.parse(document | {"arms": [], "reference": None})
     try:
         config_of(old, [])
     except InputError as error:
@@ -249,6 +290,7 @@ def test_without_the_gpu_a_claim_gets_a_labelled_rehearsal(call, workers, monkey
 )
 def test_with_a_gpu_a_claim_gets_its_stand_in(call, workers, monkeypatch, claim, gpus, model, hardware):
     offer(monkeypatch, *gpus)
+    monkeypatch.setattr(device_name, "require_known", lambda *_: None)  # the offered GPUs have no driver here
     workers.device = Device(type="gpu", name=gpus[-1])
     done = call("reproduce", claim, *SMALL[1:])
     (new,) = receipts()
