@@ -35,6 +35,7 @@ class CommandBench(Bench):
         self._gate = Gate(**config.parity.model_dump())
         self._baseline = next((name for name in config.arms if config.arm[name].role == "baseline"), None)
         self._expected: Parity | None = None
+        self._loss_steps: list[int] = []
         self._vocabulary = evidence.Vocabulary()
         self._room = ROOM_BYTES
 
@@ -59,6 +60,7 @@ class CommandBench(Bench):
         program = Program(self.config, turn.name, run.supervisor, report)
         try:
             program.run()
+            self._check_loss_steps(program.tally.loss_steps, turn)
             arm = self._judged(self._timed(arm, program), turn, run.receipt)
         except NoResult as stop:
             arm.status, arm.reason = stop.status, str(stop)
@@ -83,6 +85,15 @@ class CommandBench(Bench):
                 receipt.limits.append(
                     f"{arm.name} was launched for each step, so its times include starting or ending."
                 )
+
+    def _check_loss_steps(self, found: list[int], turn: Turn) -> None:
+        if turn.first and turn.name == self._baseline:
+            self._loss_steps = found
+        if any(ours != theirs for ours, theirs in zip(found, self._loss_steps, strict=False)):
+            raise ProtocolError(
+                "logged its losses at other steps than the baseline's first run. "
+                "To make tqdm draw every step, set TQDM_MININTERVAL=0 in each arm's env"
+            )
 
     def _timed(self, arm: Arm, program: Program) -> Arm:
         tally, protocol = program.tally, self.config.protocol

@@ -9,20 +9,24 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import regex
 
 COUNTERS = ("tokens", "audio_seconds", "seconds")
+WHOLE = ("tokens", "step")
 KEYS = (
     *COUNTERS,
     *(f"total_{name}" for name in COUNTERS),
     *("milliseconds", "loss", "output", "text", "start", "packet", "unsupported"),
 )
+GROUPS = (*KEYS, "step")  # a JSON line is written once for each step, so its own `step` key means nothing to us
 MAX_AMOUNT = 1e15
 MATCH_SECONDS = 2.0
+BAR_COLUMNS = 2000
 ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")  # colours and cursor movements
+BAR = re.compile(r"\[(?:\d+:){1,2}\d\d[<,][^\[\]]*(?:/s|s/)[^\[\]]*\]")  # tqdm's [00:03<00:07, 2.5it/s, loss=4.2]
 MEANT_FOR_US = re.compile(rf'"({"|".join(KEYS)})"\s*:')
 
 
@@ -42,6 +46,10 @@ class Event:
     start: bool = False
     packet: bool = False
     unsupported: str | None = None
+    step: int | None = None
+    """The log's own count of finished steps."""
+    in_bar: bool = False
+    """It was read from a progress bar, which is drawn more or less often than once a step."""
 
 
 @functools.cache
@@ -51,8 +59,8 @@ def compiled(pattern: str) -> "regex.Pattern[str]":
         result = regex.compile(pattern)
     except (regex.error, RecursionError) as error:
         raise ValueError(f"is not a regular expression: {error}") from None
-    if unknown := [name for name in result.groupindex if name not in KEYS]:
-        raise ValueError(f"there is no group named {unknown[0]}; the names are {', '.join(KEYS)}")
+    if unknown := [name for name in result.groupindex if name not in GROUPS]:
+        raise ValueError(f"there is no group named {unknown[0]}; the names are {', '.join(GROUPS)}")
     return result
 
 
@@ -71,14 +79,19 @@ def from_json(line: str) -> Event | None:
 
 
 def from_pattern(line: str, pattern: str) -> Event | None:
+    line = ESCAPES.sub("", line)
     try:
-        found = compiled(pattern).search(ESCAPES.sub("", line), timeout=MATCH_SECONDS, concurrent=True)
+        found = compiled(pattern).search(line, timeout=MATCH_SECONDS, concurrent=True)
     except TimeoutError:
         raise ProtocolError(f"took the pattern over {MATCH_SECONDS:g} s to search; simplify the pattern") from None
     if found is None:
         return None
     values = {name: text for name, text in found.groupdict().items() if text is not None}
-    return _event(values | {name: True for name in ("start", "packet") if name in values})
+    event = _event(values | {name: True for name in ("start", "packet") if name in values})
+    step = int(_amount("step", values["step"])) if "step" in values else None
+    bar = BAR.search(line[:BAR_COLUMNS])
+    # A logger's message can follow a bar on the same line.
+    return replace(event, step=step, in_bar=bar is not None and found.end() <= bar.end())
 
 
 def _event(values: Mapping[str, Any]) -> Event:
@@ -101,8 +114,8 @@ def _event(values: Mapping[str, Any]) -> Event:
 
 
 def _number(key: str, value: Any) -> float:
-    if isinstance(value, str) and key.endswith("tokens") and re.fullmatch(r"\s*[1-9]\d{0,2}(,\d{3})+\s*", value):
-        value = value.replace(",", "")  # tokens are whole, so this comma is no decimal point
+    if isinstance(value, str) and key.endswith(WHOLE) and re.fullmatch(r"\s*[1-9]\d{0,2}(,\d{3})+\s*", value):
+        value = value.replace(",", "")  # the number is whole, so this comma is no decimal point
     try:
         if not isinstance(value, bool):
             return float(value)
@@ -118,7 +131,7 @@ def _amount(key: str, value: Any) -> float:
     amount = _number(key, value)
     if not 0 <= amount <= MAX_AMOUNT:
         raise ProtocolError(f"has {key} {amount:g}; expected 0 to {MAX_AMOUNT:g}")
-    if key.endswith("tokens") and not amount.is_integer():
+    if key.endswith(WHOLE) and not amount.is_integer():
         raise ProtocolError(f"has {key} {amount:g}; expected a whole number")
     return amount
 

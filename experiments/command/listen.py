@@ -38,20 +38,25 @@ class Splitter:
 
     def __init__(self, stream: str) -> None:
         self._stream, self._rest, self._number, self._after_return = stream, b"", 0, False
+        self._drawn_at: float | None = None
 
     def feed(self, data: bytes, at: float) -> Iterator[Line]:
         """No bytes mean the end of the stream. Blank lines are counted and left out."""
         fresh = data.removeprefix(b"\n") if self._after_return else data
         self._after_return = data.endswith(b"\r")
         pieces = re.split(rb"\r\n|\r|\n", fresh if data else b"\n")
+        # A bar writes its carriage return first, so nothing ends its line until the next one is drawn.
+        first_at = self._drawn_at if self._drawn_at is not None and self._rest and not pieces[0] else at
+        drawing = self._drawn_at is not None if len(pieces) == 1 else data.rfind(b"\r") > data.rfind(b"\n")
+        self._drawn_at = at if drawing and fresh else None
         pieces[0] = self._rest + pieces[0]
         self._rest = pieces.pop()
-        for piece in pieces:
+        for index, piece in enumerate(pieces):
             self._check(piece)
             self._number += 1
             text = piece.decode("utf-8-sig", errors="surrogateescape")
             if text.strip():
-                yield Line(self._stream, self._number, text, at)
+                yield Line(self._stream, self._number, text, at if index else first_at)
         self._check(self._rest)
 
     def _check(self, line: bytes) -> None:

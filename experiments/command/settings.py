@@ -102,9 +102,12 @@ class CommandConfig(Config[CommandArm]):
         if (arm := self.arm[name]).pattern is None:
             return
         try:
-            counts = {self.unit, f"total_{self.unit}"} & compiled(arm.pattern).groupindex.keys()
+            groups = compiled(arm.pattern).groupindex.keys()
         except ValueError as error:
             raise InputError(f"arm.{name}.pattern: {error}") from None
+        counts = {self.unit, f"total_{self.unit}"} & groups
+        if "step" in groups and arm.work is None:
+            raise InputError(f"arm.{name}: a group (?P<step>...) needs work=N, the {self.unit} in one such step")
         if bool(counts) == (arm.work is not None):
             raise InputError(
                 f"arm.{name}: expected either a group (?P<{self.unit}>...) in the pattern, or work=N for the "

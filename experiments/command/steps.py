@@ -39,6 +39,8 @@ class Tally:
     stop_after: int | None = None
     steps: list[Step] = field(default_factory=list)
     losses: list[float | None] = field(default_factory=list)
+    loss_steps: list[int] = field(default_factory=list)
+    """Where the log counts its steps, the count at each loss."""
     outputs: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     """One for each step that had any, however many lines it came in."""
@@ -56,8 +58,12 @@ class Tally:
         self._open = Step(at)
         self._pieces: list[str] = []
         self._totals: dict[str, float] = {}
+        self._count, self._latest = 0, at
 
     def add(self, event: Event, at: float) -> None:
+        if not (steps := self._steps_in(event)):
+            return
+        at = self._latest = max(at, self._latest)  # a bar's line can be handed over after a later one
         self.events += 1
         if self.events > MAX_EVENTS:
             raise ProtocolError(f"is past the limit of {MAX_EVENTS:,} lines to measure; set steps_per_pass")
@@ -65,7 +71,7 @@ class Tally:
         self.counters |= amounts.keys()
         work = amounts.get(self.unit)
         if self.work is not None:
-            work = None if event.start or event.packet or self.relaunch else self.work
+            work = None if event.start or event.packet or self.relaunch else self.work * steps
         ends_a_step = work is not None and not self.relaunch
         if ends_a_step and len(self.steps) == self.stop_after:
             self.full = True
@@ -81,6 +87,7 @@ class Tally:
             step.seconds = (step.seconds or 0.0) + amounts["seconds"]
         step.packets += [at] * event.packet
         self.losses += event.losses
+        self.loss_steps += [event.step] if event.step and event.losses else []
         self.outputs += filter(None, [event.output])
         self._pieces += [] if event.text is None else [event.text]
         if ends_a_step:
@@ -94,6 +101,18 @@ class Tally:
                 raise ProtocolError(f"reported no {self.unit}; set work=N for the {self.unit} in one launch")
             self._close(at)
         self._join_pieces()
+
+    def _steps_in(self, event: Event) -> int:
+        """How many of the program's steps a line stands for: none, if it is a bar drawn again."""
+        if event.step is None:
+            if event.in_bar and not self.relaunch:
+                raise ProtocolError(
+                    "is a progress bar, which is not drawn once for each step; "
+                    "set work=N, and put a group (?P<step>...) on its counter"
+                )
+            return 1
+        before, self._count = self._count, event.step
+        return event.step - before if event.step >= before else event.step  # a new epoch counts from zero
 
     def _increments(self, event: Event) -> dict[str, float]:
         amounts = {name: event.amounts[name] for name in COUNTERS if name in event.amounts}

@@ -65,6 +65,16 @@ def gone(pid):
     return False
 
 
+def test_losses_logged_at_other_steps_are_not_compared():
+    def logging(every):
+        code = f"for n in range(1, 11): print(n * {every}, 2.5, 0.001)"
+        return python(code, pattern=r"(?P<step>\d+) (?P<loss>\S+) (?P<seconds>\S+)", work=8)
+
+    arms, _, _ = run({"plain": logging(2), "same": logging(2), "other": logging(3)}, status=1)
+    assert [(arm.status, arm.tokens_per_s) for arm in arms.values()] == [("ok", 16_000)] * 2 + [("failed", None)]
+    assert "at other steps" in arms["other"].reason
+
+
 def test_speed_ups_parity_and_unchecked_arms(capsys):
     arms, receipt, path = run(
         {

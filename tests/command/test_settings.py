@@ -54,6 +54,7 @@ def test_arms_from_the_command_line():
         ({"pattern": "(?P<token>1)"}, "no group named token"),
         ({"pattern": "(?P<loss>1)"}, "found neither"),
         ({"pattern": "(?P<tokens>1)", "work": 5}, "found both"),
+        ({"pattern": "(?P<step>1) (?P<tokens>1)"}, "needs work=N"),
         ({"work": 7.5}, "unit=audio_seconds"),
     ],
 )

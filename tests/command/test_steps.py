@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_receipts.experiments.command.lines import ProtocolError, from_json
+from gpu_receipts.experiments.command.lines import ProtocolError, from_json, from_pattern
+from gpu_receipts.experiments.command.listen import Splitter
 from gpu_receipts.experiments.command.steps import Tally, timing
 from gpu_receipts.receipts.derive import derive
 from gpu_receipts.receipts.schema import Arm, Environment, Receipt
@@ -66,6 +67,29 @@ def test_running_totals_become_steps():
 def test_a_stated_amount_of_work_makes_each_line_a_step():
     tally = told([(1, {"start": True}), (1, {"packet": True}), (1, {"loss": 2})] * 2, work=64.0)
     assert [(sample.tokens, sample.seconds) for sample in timing(tally, 0, 2).samples] == [(64, 2)] * 2
+
+
+def drawn(draws, pattern=r"(?P<step>\d+)/9 .*loss=(?P<loss>[\d.]+)"):
+    """`draws` holds the time and the count of each drawing of a tqdm bar."""
+    tally, splitter = Tally("tokens", work=100.0), Splitter("standard error")
+    tally.begin(0.0)
+    chunks = [(f"\r 10%|#  | {count}/9 [00:01<00:08,  1.00it/s, loss={at}]".encode(), at) for at, count in draws]
+    for data, at in [*chunks, (b"\n", 99.0)]:
+        for line in splitter.feed(data, at):
+            tally.add(from_pattern(line.text, pattern), line.at)
+    return tally
+
+
+def test_a_progress_bar_is_read_by_its_counter_and_timed_when_drawn():
+    tally = drawn([(0, 0), (1, 1), (1.5, 1), (2, 2), (5, 5), (5.5, 5), (6, 0), (7, 2)])
+    assert [(step.work, step.ended) for step in tally.steps] == [(100, 1), (100, 2), (300, 5), (200, 7)]
+    assert (tally.losses, tally.loss_steps) == ([1, 2, 5, 7], [1, 2, 5, 2])
+
+
+def test_the_drawings_of_a_bar_are_never_counted_as_steps():
+    with pytest.raises(ProtocolError, match=r"progress bar.*\(\?P<step>"):
+        drawn([(1, 1)], r"loss=(?P<loss>[\d.]+)")
+    assert not from_pattern("1/9 [00:01<00:08,  1.00s/it]INFO step 1 done", "step . done").in_bar
 
 
 def test_a_launch_as_one_step_lasts_until_the_exit():
