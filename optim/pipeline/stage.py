@@ -20,11 +20,12 @@ from ..native.loss import chunked_output, cross_entropy
 from ..native.networks import fused_ops
 from ..native.optimizer import FlatAdamW, Optimizer, TorchAdamW
 from ..native.options import Precision, StepOptions
-from ..native.products import Operand, Products, accumulate
+from ..native.products import Operand, Products
 from ..native.tuned import tuned_options
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings
 from .cpu_ops import written_out
+from .grouped import GroupedProducts
 from .packed import PackedProducts, can_pack
 
 PLAIN = StepOptions(model="compact", optimizer="fused", micro_batch=1)
@@ -32,16 +33,20 @@ PLAIN = StepOptions(model="compact", optimizer="fused", micro_batch=1)
 
 @dataclass(frozen=True)
 class StageOptions(StepOptions):
-    """A step's switches, and two for the small micro-batches of a stage on a CPU."""
+    """A step's switches, and three for the small micro-batches of a stage on a CPU."""
 
     cpu_ops: bool = False
     """The norm, RoPE and MLP of `cpu_ops`, which stand in for the Triton kernels."""
     packed_weights: bool = False
+    grouped_gradients: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.cpu_ops or self.packed_weights) and (self.precision, self.kernels) != ("fp32", ("accumulate",)):
-            raise ValueError("cpu_ops and packed_weights need precision=fp32 and kernels=[accumulate]")
+        for_cpu = self.cpu_ops or self.packed_weights or self.grouped_gradients
+        if for_cpu and (self.precision, self.kernels) != ("fp32", ("accumulate",)):
+            raise ValueError(
+                "cpu_ops, packed_weights and grouped_gradients need precision=fp32 and kernels=[accumulate]"
+            )
 
 
 class MicroBatch(NamedTuple):
@@ -64,8 +69,9 @@ def split(batch: Batch, size: int, device: torch.device) -> list[MicroBatch]:
 class DeferredProducts(Products):
     """Queues each weight gradient's product, so that the input's gradient can leave for the previous stage first."""
 
-    def __init__(self) -> None:
+    def __init__(self, gradients: Products | None = None) -> None:
         super().__init__()
+        self._gradients = gradients or Products()
         self.waiting: deque[tuple[Matrix, Operand, Operand]] = deque()
         self._taken = 0
 
@@ -80,7 +86,7 @@ class DeferredProducts(Products):
         def run() -> None:
             self._taken -= count
             for _ in range(count):
-                accumulate(*self.waiting.popleft())
+                self._gradients.add_gradient(*self.waiting.popleft())
 
         return run
 
@@ -113,9 +119,14 @@ class Stage(nn.Module):
         self.options = options
         self.own_products = "accumulate" in options.kernels
         """Whether weight gradients bypass autograd, so that `weight_work` must follow each backward pass."""
-        deferred = split and self.own_products
-        self.products = DeferredProducts() if deferred else Products(overlap="overlap" in options.kernels)
         extra = StageOptions(**vars(options))
+        self.grouped = GroupedProducts() if extra.grouped_gradients else None
+        """If there is one, its `finish` must follow a step's last pass."""
+        self.products: Products
+        if split and self.own_products:
+            self.products = DeferredProducts(self.grouped)
+        else:
+            self.products = self.grouped or Products(overlap="overlap" in options.kernels)
         self._packed = PackedProducts(self.products) if extra.packed_weights else None
         products = self._packed or self.products
         ops = fused_ops(spec, options, products)
@@ -172,7 +183,7 @@ def tuned_stage_options(
     """The best options for micro-batches of this shape. The residual stream crosses between ranks, and stays fp32."""
     best = replace(tuned_options(spec, device, shape, precision, packed), residual="fp32", micro_batch=shape[0])
     on_cpu = device.type == "cpu" and precision == "fp32"
-    return StageOptions(**vars(best), cpu_ops=on_cpu, packed_weights=on_cpu and can_pack())
+    return StageOptions(**vars(best), cpu_ops=on_cpu, packed_weights=on_cpu and can_pack(), grouped_gradients=on_cpu)
 
 
 def compute_dtype(options: StepOptions) -> torch.dtype:

@@ -135,6 +135,10 @@ class StagedTrainer(Trainer):
             for stage in self.stages.values():
                 stage.feed(micro_batches)
             self._run(micro_batches)
+        for index, stage in self.stages.items():
+            if stage.grouped:
+                with self.tracer.span("weights", index):
+                    stage.grouped.finish()
         if self._tied is not None:
             dist.all_reduce(self._tied.grad, group=self._ends)
         losses = [loss for stage in self.stages.values() for loss in stage.losses]

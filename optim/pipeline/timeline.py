@@ -9,7 +9,7 @@ Task = tuple[Kind, int, int]
 
 
 class Span(NamedTuple):
-    """Seconds from the start of the step. `weights` is the part of a backward pass that zero-bubble puts off."""
+    """Seconds from the start of the step. `weights` is the part of a backward pass that was put off."""
 
     rank: int
     kind: Kind
