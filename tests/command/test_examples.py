@@ -1,6 +1,7 @@
 """The shipped examples, run in this process with the argument lists that their configs give."""
 
 import importlib
+import struct
 import sys
 import wave
 from pathlib import Path
@@ -114,6 +115,18 @@ def test_any_pcm_wav_gives_the_same_sound(example, tmp_path, rate, width, channe
 
     found = example("clips").load(write_wav(tmp_path / "a.wav", tone(rate), rate, width, channels), "")
     assert relative_error(found, torch.from_numpy(tone(16_000))) < (0.01 if width == 1 else 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "extensible"), [("<i4", True), ("<f4", False), ("<f8", True)])
+def test_float_samples_and_extensible_headers_give_the_same_sound(example, tmp_path, dtype, extensible):
+    tone, width, tag = np.sin(np.arange(4000) / 5) / 2, int(dtype[2]), 3 if "f" in dtype else 1
+    data = (tone * (2**31 if tag == 1 else 1)).astype(dtype).repeat(2).tobytes()
+    header = struct.pack("<HHIIHH", 0xFFFE if extensible else tag, 2, 16_000, 32_000 * width, 2 * width, 8 * width)
+    if extensible:
+        header += struct.pack("<HHIH", 22, 8 * width, 3, tag) + bytes.fromhex("000000001000800000aa00389b71")
+    body = b"WAVEfmt " + struct.pack("<I", len(header)) + header + b"data" + struct.pack("<I", len(data)) + data
+    (tmp_path / "a.wav").write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
+    assert relative_error(example("clips").load(str(tmp_path / "a.wav"), ""), torch.from_numpy(tone)) < 1e-4
 
 
 def test_a_clip_that_cannot_be_used_says_what_to_do(example, tmp_path, monkeypatch):
