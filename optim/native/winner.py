@@ -40,7 +40,7 @@ def _winner(receipt: dict[str, Any], name: str | None) -> Winner:
     config = receipt["config"]
     passed = [arm for arm in receipt["arms"] if arm["status"] == "ok" and arm["parity"]["passed"] and not _spilled(arm)]
     passed.sort(key=lambda arm: -arm["tokens_per_s"])
-    steps = [arm for arm in passed if not config["arm"][arm["name"]].keys() & {"peer", "factory", "padded"}]
+    steps = [arm for arm in passed if not any(map(config["arm"][arm["name"]].get, ("peer", "factory", "padded")))]
     chosen = next((arm for arm in steps if name in (None, arm["name"])), None)
     if chosen is None:
         names = ", ".join(repr(arm["name"]) for arm in steps) or "none"

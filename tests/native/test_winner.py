@@ -25,7 +25,7 @@ def row(name, rate, options=FAST, **changes):
 
 def receipt_file(folder, *rows, **changes):
     workload = {"betas": [0.8, 0.9], "eps": 1e-6, "weight_decay": 0.2, "max_grad_norm": 0.5}
-    arms = {row["name"]: {"peer": "compile"} if row["name"] == "peer" else {} for row in rows}
+    arms = {row["name"]: {"peer": "compile"} if row["name"] == "peer" else {"padded": False} for row in rows}
     receipt = {"schema_version": 1, "family": "native", "evidence": "measured", "arms": rows}
     receipt |= {"config": {"arm": arms, "workload": workload}, "environment": {"devices": []}}
     path = folder / "receipt.json"
