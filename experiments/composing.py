@@ -55,6 +55,24 @@ def resolved(composed: DictConfig) -> dict[str, Any]:
     return values
 
 
+def idle_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, str]:
+    """The keys that set an arm which is neither run nor extended, as a misspelt one is, and a message for each.
+
+    `values` must have passed `parse_config`.
+    """
+    catalog, used = {str(name): arm for name, arm in values["arm"].items()}, set()
+    for name in values["arms"]:
+        while name is not None:
+            used.add(str(name))
+            name = catalog[str(name)].get("extends")
+    keys = (word.partition("=")[0].lstrip("+") for word in overrides)
+    return {
+        key: f"{key} changes nothing, as no arm that runs is {key.split('.')[1]} or extends it"
+        for key in keys
+        if key.startswith("arm.") and key.split(".")[1] not in used
+    }
+
+
 @contextmanager
 def short_errors() -> Iterator[None]:
     try:
@@ -68,6 +86,8 @@ def short_errors() -> Iterator[None]:
         raise InputError(f"cannot read the override {error.override}: {' '.join(cause.split())[:200]}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         lines = [line.strip() for line in (str(error) or str(error.__cause__)).splitlines() if line.strip()]
+        if lines and lines[0].startswith("Ambiguous value"):  # Hydra's own advice is four lines further down
+            lines = [f"{lines[0]}: to sweep these values, use run -m; for one list, write KEY=[A,B]"]
         raise InputError(" ".join(lines[:2]).split(" See https")[0]) from None
     except UnicodeDecodeError:
         raise InputError("a config file is not UTF-8 text; save it as UTF-8") from None

@@ -14,11 +14,12 @@ from omegaconf import DictConfig
 
 from ..receipts import table
 from ..receipts.schema import Receipt
-from .composing import CONFIGS, compose, require_folder, resolved, short_errors
+from .composing import CONFIGS, compose, idle_overrides, require_folder, resolved, short_errors
 from .config import Config
 from .errors import InputError
 from .families import family, parse_config
 from .harness import Interrupted, run_experiment, succeeded
+from .progress import Progress
 
 __all__ = ["compose", "measure", "run"]
 
@@ -68,7 +69,13 @@ def _single(argv: list[str], dry_run: bool) -> int:
 def _job(composed: DictConfig, dry_run: bool) -> int:
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         raise InputError("hydra.mode asks for a sweep; add -m")
-    config = parse_config(resolved(composed))
+    overrides = HydraConfig.get().overrides
+    # Hydra ignores a launcher in a single run, which would then measure a cluster's login node.
+    if launchers := [word for word in overrides.hydra if word.startswith("hydra/launcher=submitit")]:
+        raise InputError(f"{launchers[0]} launches only sweeps; add -m, even for one job")
+    config = parse_config(values := resolved(composed))
+    for message in idle_overrides(values, overrides.task).values():
+        Progress().say(f"Warning: {message}.")
     if not dry_run:
         return 0 if succeeded(measure(config)) else 1
     family(config.family).bench(config)

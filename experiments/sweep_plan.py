@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
 from ..receipts.privacy import scrub
-from .composing import resolved, short_errors
+from .composing import idle_overrides, resolved, short_errors
 from .config import Config
 from .errors import InputError
 from .families import family, parse_config
@@ -20,6 +20,7 @@ from .progress import Progress
 from .replay import PLACEHOLDER
 
 MAX_JOBS = 1000
+MAX_PROBLEMS = 3  # one misspelt key gives every job a message of its own
 GROUPS = ("experiment", "model", "data", "tracker")  # their values name a config, whatever paths it holds
 
 
@@ -60,26 +61,32 @@ def plan(configs: Any, whole: DictConfig, progress: Progress) -> list[Job]:
     axes = _axes(configs, whole)
     if not 1 <= (count := math.prod(map(len, axes))) <= MAX_JOBS:
         raise InputError(f"expected a sweep of 1 to {MAX_JOBS:,} jobs, found {'more' if count else 'none'}")
-    jobs, problems = [], dict[str, list[str]]()
+    jobs, problems, idle = [], dict[str, list[str]](), list[dict[str, str]]()
     with progress.task(f"checking {count} job{'s' * (count > 1)}") as report:
         for number, words in enumerate(itertools.product(*axes)):
             report(f"job {number}")
             varied = {word: axis.index(word) for word, axis in zip(words, axes, strict=True) if len(axis) > 1}
             try:
                 with short_errors():
-                    config = _compose(configs, whole, words, number)
+                    config = parse_config(composed := _compose(configs, whole, words, number))
                 family(config.family).bench(config)
             except InputError as error:
                 problems.setdefault(str(error), []).append(f"job {number}" + f" ({' '.join(varied)})" * bool(varied))
                 continue
+            idle.append(idle_overrides(composed, words))
             keys = {word: word.partition("=")[0].lstrip("+") for word in varied}
             values = {key: word.partition("=")[2] for word, key in keys.items()}
             jobs.append(Job(number, list(words), values, {key: varied[word] for word, key in keys.items()}, config))
     if problems:
         first, *others = (f"{where[0]}: {problem}" for problem, where in problems.items())
-        for other in others:
+        for other in others[: MAX_PROBLEMS - 1]:
             progress.say(other)
         raise InputError(f"{count - len(jobs)} of {count} jobs are invalid, so none ran. {first}")
+    for key, message in idle[0].items():
+        if all(key in found for found in idle):
+            if key in jobs[0].values:
+                raise InputError(f"{message}. The sweep runs: {', '.join(jobs[0].config.arms)}")
+            progress.say(f"Warning: {message}.")
     return jobs
 
 
@@ -100,8 +107,8 @@ def _axes(configs: Any, whole: DictConfig) -> list[list[str]]:
     return list(axes.values())
 
 
-def _compose(configs: Any, whole: DictConfig, overrides: Sequence[str], number: int) -> Config[Any]:
+def _compose(configs: Any, whole: DictConfig, overrides: Sequence[str], number: int) -> dict[str, Any]:
     composed = configs.load_sweep_config(whole, list(overrides))
     composed.hydra.job.num = number
     HydraConfig.instance().set_config(composed)  # for ${hydra:...}
-    return parse_config(resolved(composed))
+    return resolved(composed)

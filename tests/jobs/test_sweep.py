@@ -107,6 +107,7 @@ def test_a_dry_run_runs_and_writes_nothing(call, workers):
         ("+arm.bf16.micro_batch=4,99", "1 of 2 jobs are invalid, so none ran. job 1 (+arm.bf16.micro_batch=99)"),
         ("data.path=null,nowhere.txt", "nowhere.txt: there is no such file"),
         ("model=tiny,tinny", "no config model/tinny"),
+        ("+arm.bf61.micro_batch=2,4", "no arm that runs is bf61"),
         ("workload.seed=range(1000000000)", "1 to 1,000 jobs"),
         ("workload.lr=interval(0,1)", "list them"),
         ("workload.seed=1,2 --cfg job", "--cfg does not go with -m"),
@@ -121,9 +122,35 @@ def test_one_bad_combination_stops_the_sweep_before_it_starts(call, workers, wor
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("word", "cause"), [("workload.seed=1,2", "workload.seed"), ("--fresh", "needs -m")])
+def test_a_misspelt_key_is_not_reported_once_for_every_job(call):
+    done = call(*SWEEP, "workload.sede=range(6)")
+    assert "6 of 6 jobs are invalid" in done.refusal
+    assert done.err.count("Could not override") == 3
+
+
+@pytest.mark.parametrize("mode", [[], ["-m"]])
+def test_a_setting_that_reaches_no_arm_gets_a_warning(call, mode):
+    arms = "arms=[mine]", "+arm.mine.extends=bf16", "+arm.bf16.micro_batch=2", "+arm.mien.micro_batch=4"
+    done = call("run", *mode, "--dry-run", *SMALL, *arms)
+    (warning,) = (line for line in done.err.splitlines() if line.startswith("Warning"))
+    assert (done.status, "arm.mien.micro_batch changes nothing" in warning) == (0, True)
+
+
+def test_an_arm_that_only_some_jobs_run_may_be_swept(call):
+    done = call("run", "-m", "--dry-run", *SMALL, "arms=[eager],[bf16]", "+arm.bf16.micro_batch=1,2")
+    assert (done.status, "Warning" in done.err) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("workload.seed=1,2", "'workload.seed=1,2': to sweep these values, use run -m"),
+        ("--fresh", "needs -m"),
+        ("hydra/launcher=submitit_slurm", "add -m"),
+    ],
+)
 def test_a_single_run_refuses_what_belongs_to_a_sweep(call, word, cause):
-    assert cause in call("run", word).refusal
+    assert cause in call("run", "--dry-run", word).refusal
 
 
 def test_a_sweep_may_stand_in_the_users_config(call, workers):
