@@ -1,6 +1,8 @@
 """Hand a sweep's jobs to Hydra's launcher: the basic one, or submitit's for Slurm."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -56,6 +58,19 @@ def check_launcher(whole: DictConfig, jobs: Sequence[Job], progress: Progress) -
         progress.say("Warning: the launcher gives these jobs no GPU. For one, add hydra.launcher.gpus_per_node=1")
 
 
+@contextmanager
+def _errors_to(log: Path) -> Iterator[None]:
+    """submitit's local controller inherits standard error, where it prints a traceback after Ctrl-C."""
+    terminal = os.dup(2)
+    try:
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)
+
+
 def launch(
     jobs: Sequence[Job], name: str, configs: Any, whole: DictConfig, crashes: dict[int, str], progress: Progress
 ) -> None:
@@ -69,6 +84,7 @@ def launch(
     with open_dict(whole):
         whole.hydra.sweep.dir = str(folder.resolve()).replace("${", r"\${")
     context = HydraContext(configs, Callbacks(whole))
+    local = "submitit_folder" in whole.hydra.launcher and not on_a_cluster(whole)
 
     def prepared(job: Job) -> tuple[Job, Any]:
         mark = SweepJob(id=name, job=job.number, values=job.shareable)
@@ -78,7 +94,8 @@ def launch(
     def run(job: Job, launcher: Any) -> None:
         progress.say(f"Job {job.number}: {job.label}")
         try:
-            (result,) = launcher.launch([job.overrides], initial_job_idx=job.number)
+            with _errors_to(folder / "launcher.log") if local else nullcontext():
+                (result,) = launcher.launch([job.overrides], initial_job_idx=job.number)
             crash = result.return_value
         except Exception as error:
             lost = type(error).__name__ == "UncompletedJobError"  # submitit's, which is optional

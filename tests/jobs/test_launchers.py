@@ -1,6 +1,7 @@
 """Sweeps through submitit, with real job processes. Their arms are a program that starts in milliseconds."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from gpu_receipts.experiments.sweep_launch import Task
 from gpu_receipts.receipts.schema import SweepJob
 
 PROGRAM = """
-[ "$1" = die ] && kill -9 "$PPID"
+[ "$1" = die ] && kill -INT "$SUBMITIT_LOCAL_JOB_ID" && kill -9 "$PPID"
 for step in 1 2 3 4 5 6; do echo '{"tokens": '"$1"', "seconds": 1e-6, "loss": 2.0}'; done
 """
 # Enough of Slurm for submitit. A job starts at once, and what it asked for is kept in `asked`.
@@ -39,12 +40,18 @@ def sweep(launcher, sizes):
 
 def test_the_local_executor_goes_on_after_a_job_is_killed(call, monkeypatch):
     monkeypatch.setattr(submitit.Job, "_results_timeout_s", 1)  # how long it waits for a dead job's answer
-    done = call(*sweep("local", ["die", 300]))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        done = call(*sweep("local", ["die", 300]))
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert done.status == 1
     assert "Job 0 crashed: it was killed" in done.out
     assert "Winner: candidate with arm.candidate.argv=[sh,program.sh,300]." in done.out
     assert [(made.sweep.job, made.complete) for made in receipts()] == [(0, False), (1, True)]
     assert len(list(Path("runs").rglob("*.json"))) == 2
+    (log,) = Path("runs").rglob("launcher.log")  # the controller's traceback stays off the terminal
+    assert "KeyboardInterrupt" in log.read_text()
 
 
 def test_slurm_gets_a_job_for_each_combination_and_none_when_all_are_finished(call, monkeypatch):
