@@ -1,7 +1,7 @@
 """The receipts that a report is given, verified."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from ..store import ReceiptError
 from ..verify import examine, published
 
 FILES_FOR_A_PROCESS = 50
+NO_RECEIPTS = (".schema.json", ".table.json")  # the second is what `tracker=wandb` leaves
 
 
 @dataclass
@@ -29,7 +30,7 @@ def collect(sources: Sequence[str]) -> Collection:
     for source in sources:
         if source in published() or not Path(source).is_dir():
             files.append(source)
-        elif found := [str(p) for p in sorted(Path(source).rglob("*.[jJ][sS][oO][nN]")) if _may_be_a_receipt(p)]:
+        elif found := list(map(str, sorted(_json_under(source)))):
             files += found
         else:
             collection.left_out.append((source, "holds no *.json"))
@@ -50,8 +51,14 @@ def collect(sources: Sequence[str]) -> Collection:
     return collection
 
 
-def _may_be_a_receipt(path: Path) -> bool:
-    return path.is_file() and not path.name.endswith(".schema.json")
+def _json_under(folder: str) -> Iterator[Path]:
+    """Hidden names are passed over: a virtual environment, a notebook's checkpoints, the `._` copies of macOS."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in files:
+            wanted = name.lower().endswith(".json") and not name.startswith(".") and not name.endswith(NO_RECEIPTS)
+            if wanted and (path := Path(parent, name)).is_file():
+                yield path
 
 
 def _read(source: str) -> Receipt | tuple[int, str]:

@@ -14,7 +14,7 @@ def document(receipts: Sequence[Receipt], left_out: Sequence[tuple[str, str]] = 
     key = " ".join(f"**{kind}**: {meaning}." for kind, meaning in outline.EVIDENCE.items())
     blocks = [f"# {outline.TITLE}", f"{key} {outline.APART}", _list(outline.left_out(left_out), "**Left out:** ")]
     for name, jobs in outline.sweeps(receipts).items():
-        blocks.append(f"## {text(name)}")
+        blocks += [f"## {text(name)}", _list(outline.unfinished(name, receipts), "**Warning:** ")]
         for one in ranking.rank(jobs):
             blocks.append(f"### {text(outline.workload_title(one.entries[0].receipt))}" if one.entries else "")
             blocks += [_table(ranking.headings(jobs), one.rows()), text(one.outcome())]

@@ -32,6 +32,14 @@ def sweeps(receipts: Sequence[Receipt]) -> dict[str, list[Receipt]]:
     return {name: [jobs[number] for number in sorted(jobs)] for name, jobs in found.items()}
 
 
+def unfinished(name: str, receipts: Sequence[Receipt]) -> list[str]:
+    """A line for each job of a sweep that began and has no complete receipt, as its table has no row for it."""
+    marked = [(receipt.sweep.job, receipt) for receipt in receipts if receipt.sweep and receipt.sweep.id == name]
+    done = {number for number, receipt in marked if receipt.complete}
+    labels = {number: job_label(receipt) for number, receipt in marked if number not in done}
+    return [f"Job {number} did not finish, and is not ranked: {labels[number]}" for number in sorted(labels)]
+
+
 def workload_title(receipt: Receipt) -> str:
     if receipt.evidence != "measured":
         return f"{receipt.id}, as {receipt.evidence}"

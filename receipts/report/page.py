@@ -14,7 +14,9 @@ OPEN_UP_TO = 24  # with more receipts than this, each starts folded
 
 def page(receipts: Sequence[Receipt], left_out: Sequence[tuple[str, str]] = ()) -> str:
     unfolded = len(receipts) <= OPEN_UP_TO
-    sections = [(name, _sweep(jobs)) for name, jobs in outline.sweeps(receipts).items()]
+    sections = [
+        (name, _sweep(jobs, outline.unfinished(name, receipts))) for name, jobs in outline.sweeps(receipts).items()
+    ]
     for group in outline.workloads(receipts):
         sections.append((outline.workload_title(group[0]), "".join(_receipt(one, unfolded) for one in group)))
     links = "".join(f'<li><a href="#s{at}">{text(title)}</a></li>' for at, (title, _) in enumerate(sections, 1))
@@ -47,8 +49,8 @@ def page(receipts: Sequence[Receipt], left_out: Sequence[tuple[str, str]] = ()) 
 """
 
 
-def _sweep(jobs: Sequence[Receipt]) -> str:
-    parts = [f'<div class="figures">{figures.of_sweep(jobs)}</div>']
+def _sweep(jobs: Sequence[Receipt], unfinished: Sequence[str]) -> str:
+    parts = [items(unfinished, "warnings"), f'<div class="figures">{figures.of_sweep(jobs)}</div>']
     for one in ranking.rank(jobs):
         if one.entries:
             parts.append(f"<h3>{text(outline.workload_title(one.entries[0].receipt))}</h3>")
@@ -61,7 +63,7 @@ def _sweep(jobs: Sequence[Receipt]) -> str:
 
 def _receipt(receipt: Receipt, unfolded: bool) -> str:
     headings, rows = table.columns(receipt), [table.cells(arm) for arm in receipt.arms]
-    headings += ["of peak FLOP/s", "energy"]
+    headings += ["of its precision's peak", "energy"]
     for row, arm in zip(rows, receipt.arms, strict=True):
         row.append(f"{arm.utilization:.1%}" if arm.utilization else "")
         row.append(f"{arm.energy_joules:,.0f} J" if arm.energy_joules else "")

@@ -161,6 +161,25 @@ def test_any_curve_stays_inside_its_plot(losses):
     assert all(charts.TOP <= height <= charts.HEIGHT - charts.BOTTOM for height in heights)
 
 
+def test_a_folder_is_searched_past_hidden_files_and_what_wandb_leaves(call):
+    for name in (".venv/lib/package.json", "runs/._a.json", "wandb/offline-run/files/media/summary_3.table.json"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text("{}")
+    saved(receipt(arm("a")), "runs/a.json")
+    done = call("report", ".", "--out", "r.md")
+    assert (done.status, done.out) == (0, "Report: r.md (receipts: 1)\n")
+
+
+@pytest.mark.parametrize("render", [page, document])
+def test_a_sweep_names_the_jobs_that_its_ranking_lacks(render):
+    jobs = [
+        receipt(arm("a"), complete=complete, sweep=SweepJob(id="sweep", job=job, values={"size": str(job)}))
+        for job, complete in [(0, False), (0, True), (1, False)]
+    ]
+    assert "Job 1 did not finish, and is not ranked: size=1" in render(jobs)
+    assert "Job 0 did not" not in render(jobs)
+
+
 def test_a_bad_file_is_named_and_left_out_and_the_rest_are_reported(call, monkeypatch):
     monkeypatch.setattr(collect, "FILES_FOR_A_PROCESS", 2)
     Path("all/deeper").mkdir(parents=True)
