@@ -216,7 +216,8 @@ def outcome(comparison: Comparison, overridden: tuple[str, ...] = ()) -> tuple[s
         remarks.insert(0, f"Too noisy to tell from half or twice the rate: {', '.join(noisy)}. Use an idle machine.")
     if not compared:
         return "not comparable", remarks
-    return "reproduced", [f"Within their intervals: {', '.join(compared)}.", *remarks]
+    agreement = f"The speed-ups agree, and no rate surely moved by over {BETWEEN_MACHINES:.0%}: {', '.join(compared)}."
+    return "reproduced", [agreement, *remarks]
 
 
 def render(comparison: Comparison, labels: tuple[str, str] = ("A", "B")) -> Group:

@@ -30,6 +30,8 @@ def read_document(path: str | Path) -> dict[str, Any]:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
+    except IsADirectoryError:
+        raise ReceiptError(f"is a folder; name a receipt in it, or all with {Path(path) / '*.json'}") from None
     except OSError as error:
         raise ReceiptError(f"cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:

@@ -1,6 +1,7 @@
 """Check a stored receipt against itself: its digest, and every figure that follows from its raw data."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,12 @@ def load(source: str | Path) -> Receipt:
 
 def examine(source: str | Path) -> tuple[Receipt, list[str]]:
     """The receipt in a file or under a published id, and what disagrees in it."""
-    document = read_document(published().get(source, source) if isinstance(source, str) else source)
+    if isinstance(source, str):
+        claims = published()
+        if source not in claims and re.fullmatch(r"[\w-]{1,100}", source) and not Path(source).exists():
+            raise ReceiptError(f"is neither a file nor a published id. Those are: {', '.join(claims)}")
+        source = claims.get(source, source)
+    document = read_document(source)
     receipt = parse(document)
     return receipt, _problems(receipt, document)
 

@@ -32,6 +32,13 @@ def test_a_damaged_receipt_is_refused(call, kind):
     assert sorted(path.name for path in Path().iterdir()) == ["bad.json", "good.json"]
 
 
+def test_a_folder_or_a_misspelt_id_gets_the_names_that_would_do(call):
+    Path("runs").mkdir()
+    assert "runs/*.json" in call("verify", "runs").refusal
+    assert "omni-native-training" in call("reproduce", "omni-native").refusal
+    assert "No such file" in call("verify", "gone.json").refusal
+
+
 def test_a_command_receipt_runs_only_under_its_flag_and_is_shown_either_way(call):
     script = """touch ran; for step in 1 2 3 4 5 6; do echo '{"tokens": 9, "seconds": 1e-6}'; done"""
     Path("program.sh").write_text(script)
