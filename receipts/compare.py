@@ -203,6 +203,8 @@ def outcome(comparison: Comparison, overridden: tuple[str, ...] = ()) -> tuple[s
         elif (span := change.interval) and (span[0] > 1 + BETWEEN_MACHINES or span[1] < 1 / (1 + BETWEEN_MACHINES)):
             reasons.append(f"{old.name}: the rate is {ratio_text(change.ratio, span)} what it was")
     if reasons:
+        if comparison.before.warnings or comparison.after.warnings:
+            remarks.append("A run has warnings, whose cause may explain this. Remove it and measure again.")
         return "differs", reasons + remarks
     remarks += [f"{change.name} was not run again." for change in comparison.changes if not change.after]
     # A baseline alone says nothing about the speed-ups that the receipt is there to show.

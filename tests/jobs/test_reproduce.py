@@ -40,6 +40,7 @@ def test_the_same_result_is_reproduced_from_the_receipt_alone(call, original):
     done = call("reproduce", path)
     old, (new,) = store.read(path), receipts()
     assert (done.status, done.row("Result:")) == (0, "Result: reproduced")
+    assert "no rate surely moved by over 10%: bf16." in done.out
     assert (new.config, new.data.sha256) == (old.config, old.data.sha256)
     assert (new.origin.id, new.origin.digest, new.origin.relation) == (old.id, old.digest, "rerun")
 
@@ -67,6 +68,13 @@ def test_another_result_differs(call, original, workers, rates, reason):
     done = call("reproduce", path)
     assert (done.status, done.row("Result:")) == (1, "Result: differs")
     assert reason in done.out
+    assert "A run has warnings" not in done.out
+
+
+def test_a_difference_points_to_the_warnings_of_a_spoiled_run(call, original, workers):
+    path = resealed(original(), lambda made: made.warnings.append("The machine ran on battery power."))
+    workers.rates["bf16"] = 3000.0
+    assert "A run has warnings" in call("reproduce", path).out.partition("Result: differs")[2]
 
 
 def test_other_hardware_is_not_comparable_and_the_differences_are_listed(call, original, workers):
