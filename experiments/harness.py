@@ -23,6 +23,7 @@ from .processes import Supervisor
 from .progress import Progress, Report
 from .tracking import track
 
+FEWEST_SAMPLES = 3
 STAND_IN_LIMITS = {
     "stand-in": "This workload stands in for a private one: only a ratio can be held against the published claim.",
     "rehearsal": "This is a small rehearsal on a CPU. It says nothing about the published hardware or workload.",
@@ -165,6 +166,8 @@ def _conduct(
                 raise InputError(f"out: cannot write to {out}: {error.strerror}") from None
         return sealed
 
+    if config.protocol.passes * config.protocol.rounds < FEWEST_SAMPLES:
+        receipt.warnings.append(f"Under {FEWEST_SAMPLES} passes cannot show noise, so the intervals may be too narrow.")
     save()
     try:
         with Supervisor() as supervisor:

@@ -182,6 +182,8 @@ class TrainStep(Trainer):
         return {"exp_avg": self.network.named(means.get), "exp_avg_sq": self.network.named(squares.get)}
 
     def _upload(self, batch: Batch) -> None:
+        if not isinstance(batch, Batch):
+            raise TypeError(f"expected a Batch, found {type(batch).__name__}; make one with Batch.of(input_ids)")
         batch.check_ids(self.network.vocab)
         sequences, length = batch.ids.shape
         if self.options.graph or self.options.compile:

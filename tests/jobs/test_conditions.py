@@ -121,3 +121,9 @@ def test_a_killed_experiments_claim_lapses():
             holder.kill()
             holder.wait()
             assert not mine.queued()
+
+
+@pytest.mark.parametrize(("rounds", "warned"), [(1, True), (3, False)])
+def test_too_few_passes_to_show_noise_are_a_warning(call, workers, rounds, warned):
+    call(*RUN, "protocol.passes=1", f"protocol.rounds={rounds}")
+    assert any("Under 3 passes" in warning for warning in receipts()[0].warnings) == warned

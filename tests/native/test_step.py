@@ -191,3 +191,8 @@ def test_a_model_that_would_train_as_something_else_is_refused():
     with pytest.raises(Unsupported, match="packed documents"):
         convolving = small_model("lfm2", layer_types=["conv", "full_attention"])
         TrainStep.from_transformers(convolving).step(next(batches(packed=True)), 1e-3)
+
+
+def test_a_collators_dict_is_pointed_to_batch():
+    with pytest.raises(TypeError, match=r"found dict.*Batch\.of"):
+        step_of(COMPACT).step({"input_ids": torch.ones(2, 6, dtype=torch.int64)}, 1e-3)
