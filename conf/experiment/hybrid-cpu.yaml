@@ -18,5 +18,6 @@ model:
     intermediate_size: 768
 workload:
   batch_size: 16
-protocol:
-  rounds: 3
+protocol: # a shared host's speed changes between processes far more than within one
+  rounds: 9
+  passes: 5

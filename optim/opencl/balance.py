@@ -1,5 +1,6 @@
 """Decide from measured steps how to share the work between the CPU and a device, or not to share it."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -24,7 +25,9 @@ from .trainer import OpenCLTrainer
 DEVICE_ALONE, CPU_ALONE = Share(1, 1), Share(0, 0)
 LEAST_GAIN = 1.03
 """Sharing is chosen only where it beats the faster side by more than a short measurement's noise."""
-MOST_TRIALS = 4
+MOST_TRIALS = 10
+SETTLED = 0.02
+"""Trials go on until the ratio of the two sides' speeds is known to about this share."""
 SAMPLE_SECONDS = 0.02
 DOES_NOT_FIT = DeviceMemoryError, cl.MemoryError
 """By our own count, or by the driver's where other programs hold some of the memory."""
@@ -95,10 +98,18 @@ class Balance:
     seconds: dict[Share, float] = field(default_factory=dict)
     refused: list[str] = field(default_factory=list)
     """Why a trial did not fit the device."""
+    predicted: Share | None = None
+    """The best by all trials together."""
+    noise: float = 0.0
+    """The relative spread, between trials, of the ratio of the two sides' speeds."""
 
     @property
     def chosen(self) -> Share:
-        return min(self.seconds, key=lambda s: self.seconds[s] * (1 if s in (DEVICE_ALONE, CPU_ALONE) else LEAST_GAIN))
+        """Another share must beat the predicted one by more than the noise, or the luckiest trial would win."""
+        shares = [share for share in self.seconds if share not in (DEVICE_ALONE, CPU_ALONE)]
+        shares.sort(key=lambda share: self.seconds[share] * (1 if share == self.predicted else 1 + 2 * self.noise))
+        rivals = [share for share in self.seconds if share not in shares[1:]]
+        return min(rivals, key=lambda share: self.seconds[share] * (LEAST_GAIN if share in shares else 1))
 
     @property
     def fits_device(self) -> bool:
@@ -113,15 +124,20 @@ class Balance:
         return f"sharing does not help here: the {'CPU' if self.chosen == CPU_ALONE else 'OpenCL device'} alone is best"
 
     def search(self, measure: Callable[[Share], Usage]) -> None:
-        """Both sides' times alone are known. Each trial corrects them, for the two slow each other down."""
+        """Both sides' times alone are known. The mean of all trials replaces them, for the two slow each other."""
         device, cpu = self.seconds[DEVICE_ALONE], self.seconds[CPU_ALONE]
+        paces: list[tuple[float, float]] = []
+        steps: dict[Share, list[float]] = {}
         for _ in range(MOST_TRIALS):
             share = self.work.best_share(device, cpu)
-            if share in self.seconds:
-                break
-            usage, fraction = measure(share), self.work.fraction(share)
-            self.seconds[share] = usage.step
-            device, cpu = usage.device_busy / fraction, usage.cpu_busy / (1 - fraction)
+            if share not in steps or self.noise > SETTLED * math.sqrt(len(paces)):
+                usage, fraction = measure(share), self.work.fraction(share)
+                steps.setdefault(share, []).append(usage.step)
+                self.seconds[share] = statistics.median(steps[share])
+                paces.append((max(usage.device_busy, 1e-9) / fraction, usage.cpu_busy / (1 - fraction)))
+                device, cpu = (statistics.fmean(side) for side in zip(*paces, strict=True))
+                self.noise = statistics.pstdev((a / device - b / cpu) for a, b in paces)
+            self.predicted = share
 
 
 def measure_usage(trainer: Trainer, batch: Batch, samples: int = 3) -> Usage:

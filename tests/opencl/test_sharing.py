@@ -1,5 +1,6 @@
 """The CPU and the device together: the same training at every split, and the choice of split."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -121,6 +122,21 @@ def test_one_sequence_is_shared_through_the_output_layer(device_seconds, cpu_sec
     assert found.chosen.layers == layers and 0 < found.chosen.output < 1
     assert 0.9 * together < 1 / found.seconds[found.chosen] <= together
     assert found.verdict.startswith("sharing helps")
+
+
+def test_on_a_noisy_machine_the_share_rests_on_all_trials():
+    work, noise, errors = replace(CANARY_WORK, sequences=16, length=32), random.Random(0), []
+
+    def measure(share):
+        device_seconds, cpu_seconds = (noise.lognormvariate(0, 0.15) for _ in range(2))
+        step, fraction = work.predict(share.split(16, 32), device_seconds, cpu_seconds), work.fraction(share)
+        return Usage(step, cpu_seconds * (1 - fraction), device_seconds * fraction, 0.0)
+
+    for _ in range(20):
+        found = Balance(work, {DEVICE_ALONE: 1.0, CPU_ALONE: 1.3})
+        found.search(measure)
+        errors.append(abs(work.fraction(found.chosen) - 0.5))
+    assert sum(errors) / len(errors) < 0.025  # one trial alone is off by 0.04 on average
 
 
 def test_the_share_follows_the_rates_measured_while_sharing():
