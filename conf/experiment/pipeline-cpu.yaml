@@ -7,7 +7,7 @@ defaults:
 device: cpu
 arms: [sequential, gpipe, 1f1b, kernels, tuned, deepspeed]
 protocol: # a shared host's speed changes between processes far more than within one
-  rounds: 5
+  rounds: 9
   passes: 3
 pipeline:
   cores_per_rank: 1

@@ -132,11 +132,11 @@ def _choose(job: Job, group: Group, options: StepOptions, make: Callable[[Plan],
         search = []
         for plan, predicted in listed.items():
             job.progress(f"trying {plan.schedule} with layers {list(plan.partition)}")
-            tried = trial_seconds(partial(make, plan), job.batch(0)) if worth_timing else None
-            search.append({**vars(plan), "predicted_seconds": predicted, "measured_seconds": tried})
+            tried = trial_seconds(partial(make, plan), job.batch(0)) if worth_timing else []
+            search.append({**vars(plan), "predicted_seconds": predicted, "step_seconds": tried})
         if group.seat.rank == 0:
             path.write_text(json.dumps(search), encoding="utf-8")
     if not group.seat.shared:
         facts["search"] = json.loads(json.dumps(search))
-    best = search[winner([trial["measured_seconds"] for trial in search])]
+    best = search[winner([trial["step_seconds"] for trial in search])]
     return Plan(best["schedule"], tuple(best["partition"]))

@@ -1,6 +1,7 @@
 """Choose a schedule and a partition: measured costs make a short list, and real steps decide."""
 
 import gc
+import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -37,14 +38,20 @@ def short_list(
     return {plan: seconds(plan) for plan in ranked if seconds(plan) <= (1 + MARGIN) * seconds(ranked[0])}
 
 
-def winner(trials: Sequence[float | None]) -> int:
-    """The index of the fastest in a short list's trials. A tie, or no trial at all, goes to the better prediction."""
-    seconds = [trial or 0.0 for trial in trials]
-    return next(index for index, each in enumerate(seconds) if each <= (1 + TIE) * min(seconds))
+def winner(trials: Sequence[Sequence[float]]) -> int:
+    """The index of the best predicted plan that its trial's steps do not rule out.
+
+    On a noisy machine a few steps say less than the prediction. So a plan is out only if even its quickest step is
+    behind another plan's median.
+    """
+    if not all(trials):
+        return 0
+    best = min(map(statistics.median, trials))
+    return next(index for index, seconds in enumerate(trials) if min(seconds) <= (1 + TIE) * best)
 
 
-def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> float:
-    """The best of a few steps on the slowest rank, which is the same figure on every rank."""
+def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> list[float]:
+    """A few steps, each on its slowest rank, so that every rank has the same figures."""
     trainer, seconds = build(), []
     for _ in range(1 + TRIAL_STEPS):  # the first is warm-up, and brings the ranks into step
         start = time.perf_counter()
@@ -55,4 +62,4 @@ def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> float:
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     del trainer
     gc.collect()  # an engine is full of cycles, and the next trial needs its memory
-    return float(slowest.min())
+    return slowest.tolist()

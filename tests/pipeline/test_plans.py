@@ -138,7 +138,10 @@ def test_a_heavy_output_layer_gets_fewer_layers_and_a_slow_schedule_no_trial():
 
 
 def test_a_trial_overrules_the_prediction_only_by_a_clear_lead():
-    assert [winner(trials) for trials in ([0.802, 0.797, 0.95], [0.9, 0.8, 0.79], [None, None])] == [0, 1, 0]
+    steady = [[0.802], [0.797], [0.95]], [[0.9], [0.8], [0.79]], [[], []]
+    assert [winner(trials) for trials in steady] == [0, 1, 0]
+    assert winner([[0.9, 0.8, 1.0], [0.7, 0.82, 0.9]]) == 0
+    assert winner([[0.9, 0.86, 1.0], [0.7, 0.82, 0.9]]) == 1
 
 
 def test_waiting_for_a_finished_result_is_a_transfer_and_is_not_busy_time():

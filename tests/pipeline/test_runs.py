@@ -91,7 +91,7 @@ def test_gains_are_given_over_both_baselines_and_split_by_cause(ablation):
 
 def test_tuned_runs_the_plan_that_won_its_search(ablation):
     facts = ablation[1]["tuned"].details
-    won = facts["search"][winner([trial["measured_seconds"] for trial in facts["search"]])]
+    won = facts["search"][winner([trial["step_seconds"] for trial in facts["search"]])]
     assert (facts["schedule"], facts["partition"]) == (won["schedule"], won["partition"])
     assert "cpu_ops=true" in ablation[1]["tuned"].features
 
