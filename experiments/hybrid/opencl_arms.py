@@ -78,7 +78,8 @@ def build_opencl(job: Job) -> Subject:
     if job.arm.share:
         split = Share(*job.arm.share).split(workload.batch_size, workload.seq_len)
         share = Share(split.sequences / workload.batch_size, split.rows / workload.tokens_per_step)
-        on_cpu = job.arm.micro_batch or best_cpu_micro_batch(*model, job.batch(0))
+        left = workload.batch_size - split.sequences
+        on_cpu = job.arm.micro_batch or best_cpu_micro_batch(*model, job.batch(0), sequences=left)
         both, balance = SharedTrainer(*model, share, job.adamw, device, cpu_micro_batch=on_cpu, **options), None
     else:
         both, balance = hybrid_trainer(*model, job.batch(0), job.adamw, device, **options)

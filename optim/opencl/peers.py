@@ -6,6 +6,7 @@ On some CPUs torch's private oneDNN product is quicker than its public one. benc
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from ..native.step import TrainStep
 from ..spec import ModelSpec
 from .launch import ceil_div
 
+MOST_TOKENS = 8192
+"""A CPU's products gain little from a larger micro-batch, whose activations only cost memory."""
 MOST_ROUNDS = 5
 SEARCH_SECONDS = 4.0
 """No round of the search for a micro-batch starts after this long."""
@@ -31,17 +34,25 @@ def cuda_options(micro_batch: int | None = None) -> StepOptions:
 
 
 def best_cpu_micro_batch(
-    spec: ModelSpec, weights: Mapping[str, Tensor], example: Batch, clock: Callable[[], float] = time.perf_counter
+    spec: ModelSpec,
+    weights: Mapping[str, Tensor],
+    example: Batch,
+    clock: Callable[[], float] = time.perf_counter,
+    sequences: int | None = None,
 ) -> int:
-    """The quickest of the whole batch, its half, its quarter and so on. A CPU gains where activations stay in cache.
+    """The quickest of the largest size, its half, its quarter and so on. A CPU gains where activations stay in cache.
 
-    The sizes take turns, so that a change in the machine's speed falls on all of them.
+    `sequences` is the CPU's part of a batch, if not all. The sizes take turns, so that a change in the machine's
+    speed falls on all of them.
     """
-    sizes = [len(example.ids)]
+    rows, length = example.ids.shape
+    sizes = [min(rows if sequences is None else sequences, MOST_TOKENS // length)]
     while sizes[-1] > 1:
         sizes.append(ceil_div(sizes[-1], 2))
     if len(sizes) == 1:
         return 1
+    positions = None if example.positions is None else example.positions[: sizes[0]]
+    example = replace(example, ids=example.ids[: sizes[0]], targets=example.targets[: sizes[0]], positions=positions)
     step = TrainStep.from_weights(spec, weights, cpu_options())
     step.step(example, 0.0)
     seconds: dict[int, list[float]] = {size: [] for size in sizes}

@@ -188,3 +188,14 @@ def test_the_cpu_takes_its_quickest_micro_batch(sequences, quickest, monkeypatch
     monkeypatch.setattr(TrainStep, "step", lambda self, batch, lr: (self._upload(batch), step(self, batch, lr)))
     batch = random_batch(ALIGNED, sequences, 4)
     assert peers.best_cpu_micro_batch(ALIGNED, random_weights(ALIGNED), batch, lambda: now[0]) == quickest
+
+
+@pytest.mark.parametrize(
+    ("length", "left", "timed"), [(2048, None, {4}), (8193, None, set()), (4, 3, {3}), (4, 0, set())]
+)
+def test_the_search_times_no_more_sequences_than_the_cpu_could_take_at_once(length, left, timed, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(TrainStep, "step", lambda self, batch, lr: seen.add(len(batch.ids)))
+    batch = random_batch(ALIGNED, 9, length)
+    size = peers.best_cpu_micro_batch(ALIGNED, random_weights(ALIGNED), batch, sequences=left)
+    assert seen == timed and 1 <= size <= max(timed, default=1)
