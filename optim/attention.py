@@ -10,7 +10,7 @@ CPU_FP32_LENGTH = 256
 
 def attend(q: Tensor, k: Tensor, v: Tensor, packing: Tensor | None) -> Tensor:
     """Attention over [batch, length, heads, head_dim]. `packing` is a `document_mask`, or None."""
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.shape[1] <= CPU_FP32_LENGTH:
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and q.shape[1] <= CPU_FP32_LENGTH:
         return attend(q.float(), k.float(), v.float(), packing).bfloat16()
     grouped = q.shape[2] != k.shape[2]
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
