@@ -10,7 +10,6 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs.committed import KINDS
 from jobs.simulation import HOSTILE, arm, receipt, saved, stopped
 from markdown_it import MarkdownIt
 
@@ -22,6 +21,7 @@ from gpu_receipts.receipts.schema import SweepJob
 from gpu_receipts.receipts.table import printable
 from gpu_receipts.receipts.verify import published
 
+MEASURED = Path(__file__).parents[2] / "receipts/measured"
 EVENTS = [[0, "forward", 0, 0, 0.0, 0.25], [1, "backward", 1, 0, 0.5, 1.0]]
 DETAILS = {
     "timeline": {"seconds": 1.0, "events": EVENTS},
@@ -205,12 +205,12 @@ def test_a_report_that_cannot_be_made_is_refused(call, source, out, cause):
     assert not list(Path().iterdir())
 
 
-def test_each_kind_of_committed_receipt_makes_a_page_without_torch():
+def test_the_committed_receipts_make_a_page_without_torch():
     code = (
         "import sys; from gpu_receipts.experiments.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
     )
-    words = ["report", *KINDS, "--out", "all.html"]
+    words = ["report", MEASURED.parent, "--out", "all.html"]
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert done.stdout.endswith("0 False\n"), done.stderr
-    ids = {json.loads(path.read_bytes())["id"] for path in KINDS}
+    ids = {json.loads(path.read_bytes())["id"] for path in MEASURED.parent.glob("*/*.json")}
     assert ids <= {*Page(Path("all.html").read_text()).texts}

@@ -1,14 +1,16 @@
 import json
+from pathlib import Path
 
 import jsonschema
 import pytest
-from jobs.committed import COMMITTED, FOLDER, KINDS
 
 from gpu_receipts.receipts.schema import json_schema
 from gpu_receipts.receipts.store import read_document
 from gpu_receipts.receipts.verify import verify
 
+FOLDER = Path(__file__).parents[2] / "receipts"
 SCHEMA = json.loads((FOLDER / "receipt.schema.json").read_text())
+COMMITTED = sorted(FOLDER.glob("*/*.json"))
 
 
 def test_the_published_schema_is_current():
@@ -17,16 +19,11 @@ def test_the_published_schema_is_current():
 
 
 @pytest.mark.parametrize("path", COMMITTED, ids=lambda path: path.stem)
-def test_a_committed_receipt_verifies(path):
+def test_a_committed_receipt_fits_the_schema_and_verifies(path):
     document = read_document(path)
     assert verify(document) == []
     assert document["evidence"] == {"published": "reported", "measured": "measured"}[path.parent.name]
-
-
-@pytest.mark.parametrize("path", KINDS, ids=lambda path: path.stem)
-def test_each_kind_of_committed_receipt_fits_the_published_schema(path):
-    document = read_document(path)
-    # Checking every number of a large model's sketches would take seconds, and the typed schema has done it.
+    # Checking every number of a large model's sketches would take seconds, and the typed schema just did.
     for evidence in [document["reference"] or {}, *(arm["parity"] for arm in document["arms"])]:
         for kind in {"gradients", "update", "optimizer"} & evidence.keys():
             evidence[kind] = dict(list(evidence[kind].items())[:2])
