@@ -55,6 +55,10 @@ def resolved(composed: DictConfig) -> dict[str, Any]:
     return values
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
 def idle_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, str]:
     """The keys that set an arm which is neither run nor extended, as a misspelt one is, and a message for each.
 
@@ -65,10 +69,9 @@ def idle_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str
         while name is not None:
             used.add(str(name))
             name = catalog[str(name)].get("extends")
-    keys = (word.partition("=")[0].lstrip("+") for word in overrides)
     return {
         key: f"{key} changes nothing, as no arm that runs is {key.split('.')[1]} or extends it"
-        for key in keys
+        for key in map(key_of, overrides)
         if key.startswith("arm.") and key.split(".")[1] not in used
     }
 

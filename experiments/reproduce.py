@@ -6,6 +6,7 @@ from typing import Any
 from ..receipts import compare, table
 from ..receipts.schema import Model, Origin, Receipt
 from ..receipts.verify import load, published
+from .composing import key_of
 from .config import MAX_TOKENS, Config, TrainingConfig
 from .errors import InputError
 from .families import family
@@ -51,7 +52,7 @@ def reproduce(source: str, overrides: Sequence[str], allow_commands: bool = Fals
     if config.family == "command":
         new.config = as_stored(new.config, old.config)
     comparison = compare.compare(old, new)
-    answer, reasons = compare.outcome(comparison, tuple(word.lstrip("+").partition("=")[0] for word in overrides))
+    answer, reasons = compare.outcome(comparison, tuple(map(key_of, overrides)))
     table.show("", compare.render(comparison, ("receipt", "now")), "", table.line(f"Result: {answer}", "bold"))
     if {*STAND_IN_LIMITS.values()} & {*old.limits}:
         reasons.append("That is said of this receipt, and not of the published claim that it stands in for.")

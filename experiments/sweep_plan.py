@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
 from ..receipts.privacy import scrub
-from .composing import idle_overrides, resolved, short_errors
+from .composing import idle_overrides, key_of, resolved, short_errors
 from .config import Config
 from .errors import InputError
 from .families import family, parse_config
@@ -74,7 +74,7 @@ def plan(configs: Any, whole: DictConfig, progress: Progress) -> list[Job]:
                 problems.setdefault(str(error), []).append(f"job {number}" + f" ({' '.join(varied)})" * bool(varied))
                 continue
             idle.append(idle_overrides(composed, words))
-            keys = {word: word.partition("=")[0].lstrip("+") for word in varied}
+            keys = {word: key_of(word) for word in varied}
             values = {key: word.partition("=")[2] for word, key in keys.items()}
             jobs.append(Job(number, list(words), values, {key: varied[word] for word, key in keys.items()}, config))
     if problems:

@@ -20,9 +20,9 @@ def add_gains_over_resident(receipt: Receipt, rungs: Mapping[str, str | None]) -
     for arm in arms:
         if rungs[arm.name] not in ("naive", "resident"):
             speedup = stats.rate(arm.samples) / stats.rate(resident.samples)
-            interval = list(stats.interval(arm, resident, receipt.baseline))
-            arm.details["over_resident"] = {"speedup": speedup, "interval": [*interval]}
-            gains.append(f"{arm.name} {ratio_text(speedup, interval)}")
+            low, high = stats.interval(arm, resident, receipt.baseline)
+            arm.details["over_resident"] = {"speedup": speedup, "interval": [low, high]}
+            gains.append(f"{arm.name} {ratio_text(speedup, [low, high])}")
     if gains:
         receipt.limits.append(
             f"A first port is easy to beat. Over {resident.name}, which keeps its data on the device: "

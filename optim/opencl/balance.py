@@ -130,14 +130,15 @@ class Balance:
         steps: dict[Share, list[float]] = {}
         for _ in range(MOST_TRIALS):
             share = self.work.best_share(device, cpu)
-            if share not in steps or self.noise > SETTLED * math.sqrt(len(paces)):
-                usage, fraction = measure(share), self.work.fraction(share)
-                steps.setdefault(share, []).append(usage.step)
-                self.seconds[share] = statistics.median(steps[share])
-                paces.append((max(usage.device_busy, 1e-9) / fraction, usage.cpu_busy / (1 - fraction)))
-                device, cpu = (statistics.fmean(side) for side in zip(*paces, strict=True))
-                self.noise = statistics.pstdev((a / device - b / cpu) for a, b in paces)
-            self.predicted = share
+            if share in steps and self.noise <= SETTLED * math.sqrt(len(paces)):
+                self.predicted = share
+                break
+            usage, fraction = measure(share), self.work.fraction(share)
+            steps.setdefault(share, []).append(usage.step)
+            self.predicted, self.seconds[share] = share, statistics.median(steps[share])
+            paces.append((max(usage.device_busy, 1e-9) / fraction, usage.cpu_busy / (1 - fraction)))
+            device, cpu = (statistics.fmean(side) for side in zip(*paces, strict=True))
+            self.noise = statistics.pstdev((a / device - b / cpu) for a, b in paces)
 
 
 def measure_usage(trainer: Trainer, batch: Batch, samples: int = 3) -> Usage:
