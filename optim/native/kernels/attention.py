@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -33,11 +34,16 @@ class Tile(NamedTuple):
 # The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block.
 FORWARD_TILES = Tile(64, 64, 4, 2), Tile(64, 128, 4, 2), Tile(128, 64, 4, 3)
 QUERY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 2), Tile(64, 128, 4, 2)
-KEY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 3), Tile(64, 128, 4, 2)
+KEY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 3)
 
 
 def _tiled(x: Tensor, tokens: int, spec: ModelSpec) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x.flatten(0, 1), [tokens, spec.head_dim])
+
+
+def _in_rows(statistic: Tensor, tokens: int) -> TensorDescriptor:
+    rows, missing = statistic.flatten(0, 1), -statistic.shape[2] % 4  # a descriptor's rows start on 16 bytes
+    return TensorDescriptor.from_tensor(F.pad(rows, (0, missing)) if missing else rows, [1, tokens])
 
 
 def _constants(spec: ModelSpec, tile: Tile) -> dict[str, float]:
@@ -81,7 +87,7 @@ def key_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, spe
     batch, length, _ = d_qkv.shape
     attention_keys[spec.kv_heads, batch, triton.cdiv(length, tile.own)](
         _tiled(saved.qkv, tile.own, spec), _tiled(saved.qkv, tile.step, spec),
-        _tiled(d_out, tile.step, spec), saved.log_totals, means,
+        _tiled(d_out, tile.step, spec), _in_rows(saved.log_totals, tile.step), _in_rows(means, tile.step),
         d_qkv, saved.cos, saved.sin, saved.ends, length, saved.cos.shape[:-1].numel(),
         **_constants(spec, tile), RAGGED=length % tile.step != 0,
     )  # fmt: skip

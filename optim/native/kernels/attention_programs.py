@@ -10,6 +10,14 @@ def _scores(q: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _in_registers(x: tl.tensor) -> tl.tensor:
+    """`x` times the identity. A product's result can be the next one's left operand where it lies, while a loaded tile
+    is read from shared memory for every product."""
+    column = tl.arange(0, x.shape[1])
+    return tl.dot(x, (column[:, None] == column[None, :]).to(x.dtype), input_precision="ieee").to(x.dtype)
+
+
+@triton.jit
 def _store_turned_back(
     at: tl.tensor, x: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor
 ) -> None:
@@ -80,7 +88,7 @@ def attention_queries(
         start = tl.load(starts + base + query, query < length, 0)
         low = tl.load(starts + base + first) // STEP * STEP
         masked_from = low
-    for masked in tl.static_range(2):
+    for masked in tl.static_range(1, -1, -1):  # in the other order, ptxas waits after every matrix instruction
         for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
             k = stepped.load([base + at, keys])
             scores, d_shares = _scores(q, k), _scores(do, stepped.load([base + at, keys + KV_HEADS * DIM]))
@@ -110,6 +118,8 @@ def attention_keys(
     group: tl.constexpr = HEADS // KV_HEADS
     k = owned.load([base + first, (HEADS + kv_head) * DIM])
     v = owned.load([base + first, (HEADS + KV_HEADS + kv_head) * DIM])
+    if DIM <= 64:  # wider heads leave no registers for it
+        k, v = _in_registers(k), _in_registers(v)
     dk, dv = tl.zeros((OWN, DIM), tl.float32), tl.zeros((OWN, DIM), tl.float32)
     masked_to, high = tl.minimum(tl.cdiv(first + OWN, STEP) * STEP, length), length
     if ends is not None:
@@ -121,10 +131,11 @@ def attention_keys(
         for turn in range(tl.cdiv((masked_to if masked else high) - low, STEP) * group):
             at, head = low + turn // group * STEP, kv_head * group + turn % group
             query = at + tl.arange(0, STEP)
-            statistic = base.to(tl.int64) * HEADS + head * length + query
+            statistic = [tl.program_id(1) * HEADS + head, at]
             q, do = stepped.load([base + at, head * DIM]), d_out.load([base + at, head * DIM])
+            log_total, mean = log_totals.load(statistic), means.load(statistic)
             scores, d_shares = _scores(k, q), _scores(v, do)
-            shares = tl.exp2(scores * SCALE - tl.load(log_totals + statistic, query < length, 0.0)[None, :])
+            shares = tl.exp2(scores * SCALE - log_total)
             if masked:
                 seen = (key[:, None] <= query[None, :]) & (query[None, :] < length)
                 if ends is not None:
@@ -132,9 +143,9 @@ def attention_keys(
                 shares = tl.where(seen, shares, 0.0)
             elif RAGGED:
                 shares = tl.where(query[None, :] < length, shares, 0.0)
+            d_scores = (shares * (d_shares - mean)).to(q.dtype)
             dv = tl.dot(shares.to(do.dtype), do, dv, input_precision="ieee")
-            d_scores = shares * (d_shares - tl.load(means + statistic, query < length, 0.0)[None, :])
-            dk = tl.dot(d_scores.to(q.dtype), q, dk, input_precision="ieee")
+            dk = tl.dot(d_scores, q, dk, input_precision="ieee")
     row, inside = (base + key)[:, None], key[:, None] < length
     target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
     _store_turned_back(target, dk * DIM**-0.5, cos, sin, row % period, inside)
