@@ -21,7 +21,7 @@ from gpu_receipts.experiments.families import parse_config
 from gpu_receipts.experiments.job import Job
 from gpu_receipts.experiments.measure import Training
 from gpu_receipts.experiments.native.runner import build
-from gpu_receipts.experiments.reference import run_reference
+from gpu_receipts.experiments.reference import write_weights
 from gpu_receipts.experiments.replay import config_of
 from gpu_receipts.experiments.training import TrainingBench
 from gpu_receipts.receipts.verify import load
@@ -36,7 +36,7 @@ def job_of(values: dict[str, Any], name: str, folder: Path) -> Job:
 def prepare(values: dict[str, Any], name: str, folder: Path) -> None:
     job = job_of(values, name, folder)
     TrainingBench(job.config).write_inputs(folder)
-    run_reference(job)  # which writes the weights
+    write_weights(job)
 
 
 def train(job: Job, tokens: int) -> float:
@@ -65,7 +65,7 @@ def main() -> None:
     if values["arm"][arm.name]["micro_batch"] == "search":
         parser.error(f"give the size that the search chose: arm.{arm.name}.micro_batch=N")
     with tempfile.TemporaryDirectory() as folder:
-        # The reference gets a process of its own, so that it warms nothing up for the arm.
+        # The inputs are made in another process, which warms nothing up for the arm.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(prepare, values, arm.name, Path(folder)).result()
         real = train(job_of(values, arm.name, Path(folder)), arm.projection.tokens)

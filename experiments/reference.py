@@ -106,10 +106,7 @@ def run_reference(job: Job) -> Result:
         raise InputError(str(error)) from None
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-    job.progress("loading the model" if config.model.pretrained else "drawing the weights")
-    torch.manual_seed(config.workload.seed)
-    model = models.build(job.description, config.model.source if config.model.pretrained else None)
-    facts = _publish(model, job)
+    model, facts = write_weights(job)
     evidence = _train(job, model, device) if device.type == "cuda" else None
     if evidence is None:
         if device.type == "cuda":
@@ -136,7 +133,12 @@ def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:
         return None
 
 
-def _publish(model: Any, job: Job) -> Model:
+def write_weights(job: Job) -> tuple[Any, Model]:
+    """Draw or load the model from which every arm starts. Returns it, and what the receipt says of it."""
+    config = job.config
+    job.progress("loading the model" if config.model.pretrained else "drawing the weights")
+    torch.manual_seed(config.workload.seed)
+    model = models.build(job.description, config.model.source if config.model.pretrained else None)
     path, stored = job.folder / "weights.safetensors", model.state_dict()
     parameters = dict(model.named_parameters())
     head = next(name for name, parameter in parameters.items() if parameter is model.get_output_embeddings().weight)
@@ -144,9 +146,9 @@ def _publish(model: Any, job: Job) -> Model:
     buffers = {name: buffer.clone().contiguous() for name, buffer in model.named_buffers() if name in stored}
     save_file(buffers, job.folder / "buffers.safetensors")
     facts = Model(architecture=model.config.model_type, parameters=model.num_parameters())
-    if job.config.model.pretrained:
+    if config.model.pretrained:
         digest = hashlib.sha256()
         for name in sorted(parameters):
             digest.update(parameters[name].detach().contiguous().numpy().data)
         facts.weights_sha256 = digest.hexdigest()
-    return facts
+    return model, facts
