@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from gpu_receipts.optim import AdamWSettings, ModelSpec
 from gpu_receipts.optim.native.kernels import (
     activation,
+    activation_fp8,
     adamw,
     attention,
     cross_entropy,
@@ -22,6 +23,7 @@ from gpu_receipts.optim.native.kernels import (
     norm,
     quantize,
     rope,
+    softmax,
 )
 
 SHARED_MEMORY = 99 * 1024
@@ -41,10 +43,14 @@ def launch_everything() -> None:
     qkv, bounds = bf16(1, rows, sum(spec.qkv_widths)), attention.document_bounds(torch.arange(rows)[None])
     outputs += (*rope.split_rotate(qkv, angles, angles, spec), attention.attention(qkv, angles, angles, bounds, spec))
     torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
-    activation.backward(activation.forward(gate_up), gate_up)
-    epilogue.forward(x, bf16(2 * spec.feed_forward, spec.hidden), epilogue.FORWARD_TILES[0])
-    epilogue.backward(x, bf16(spec.hidden, spec.feed_forward), gate_up, epilogue.BACKWARD_TILES[0])
-    cross_entropy.to_gradient(bf16(rows, spec.vocab), torch.zeros(rows, dtype=torch.int64), scalar)
+    activation_fp8.backward(bf16(rows, spec.feed_forward), gate_up, activation_fp8.forward(gate_up)[1])
+    for lean in (False, True):
+        activation.backward(activation.forward(gate_up, lean), gate_up, lean)
+        epilogue.forward(x, bf16(2 * spec.feed_forward, spec.hidden), lean=lean)
+        epilogue.backward(x, bf16(spec.hidden, spec.feed_forward), gate_up, lean=lean)
+    targets = torch.zeros(rows, dtype=torch.int64)
+    cross_entropy.to_gradient(bf16(rows, spec.vocab), targets, scalar)
+    softmax.logit_gradients(x, bf16(spec.vocab, spec.hidden), targets, scalar)
     adamw.adamw(flat, flat, flat, flat, flat.bfloat16(), 2048, scalar, scalar, flat.double(), AdamWSettings())
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         quantize.quantize(x, dtype)

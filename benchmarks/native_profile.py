@@ -25,13 +25,14 @@ from gpu_receipts.optim.native.choose import device_seconds
 KINDS = {
     "attention": r"^attention_|sdpa|flash|fmha|cudnn",
     "products with SwiGLU epilogues": r"^_gate_up|^_down",
+    "output layer with its softmax": r"^_softmax_",
     "matrix products": r"nvjet|gemm|cutlass|splitK",
     "optimizer": r"_adamw|Adam|NormTwo|LpNorm",
     "norms": r"_norm_",
     "RoPE": r"_rope_",
-    "SwiGLU": r"_swiglu_",
     "cross-entropy": r"_to_gradient",
     "fp8 casts": r"_peaks|_cast",
+    "SwiGLU": r"_swiglu_",
     "other": r"",
 }
 

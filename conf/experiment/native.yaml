@@ -18,6 +18,8 @@ arm:
   attention: {extends: epilogue, kernels: [accumulate, norm, rope, swiglu, epilogue, attention]}
   overlap: {extends: attention, kernels: [accumulate, norm, rope, swiglu, epilogue, attention, overlap]}
   mixed-residual: {extends: overlap, residual: mixed}
+  lean: {extends: mixed-residual, kernels: [accumulate, norm, rope, swiglu, epilogue, attention, overlap, lean]}
+  loss-epilogue: {extends: lean, loss: epilogue}
 
   tuned: {tuned: true}
   tuned-fp8: {extends: tuned, precision: fp8}
@@ -26,5 +28,7 @@ arm:
   hf-compile: {role: peer, peer: compile}
   hf-graphs: {role: peer, peer: graphs}
   hf-liger: {role: peer, peer: liger}
+  hf-graphs-checkpoint: {extends: hf-graphs, role: peer, checkpoint: true}
+  hf-liger-checkpoint: {extends: hf-liger, role: peer, checkpoint: true}
   hf-float8: {role: peer, peer: float8}
   zero-offload: {role: peer, peer: offload}

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from ..batch import IGNORE
 from ..layers import Matrix
-from .products import Products, accumulate, multiply, working
+from .products import Operand, Products, accumulate, multiply, working
 
 # The most logits that exist at once. Every chunk reads and writes the weight's gradient, so a GPU wants few chunks;
 # a CPU wants them small enough to be reused by its allocator and to stay near its cache.
-CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
+CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 2**22}
 LEAST_CHUNK_ROWS = 256
 
 
@@ -30,6 +30,17 @@ def to_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
     return losses
 
 
+def chunk_rows(rows: int, vocab: int, device: torch.device, elements: int | None = None) -> int:
+    """Equal chunks of whole tiles. On a GPU their bf16 logits take at most a 32nd of what this process may use."""
+    if elements is None:
+        elements = CHUNK_ELEMENTS.get(device.type, CHUNK_ELEMENTS["cpu"])
+        if device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+            elements = min(elements, int(torch.cuda.get_per_process_memory_fraction(device) * memory) // 64)
+    chunks = -(-rows // max(elements // vocab, LEAST_CHUNK_ROWS))
+    return -(-rows // (chunks * 128)) * 128
+
+
 @torch.no_grad()
 def chunked_output(
     hidden: Tensor,
@@ -40,11 +51,13 @@ def chunked_output(
     fused: bool = False,
     products: Products | None = None,
     chunk_elements: int | None = None,
+    epilogue: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output layer and the loss, forward and backward, a few rows at a time so that the full logits never exist.
 
     Adds to the gradient of `head`. Returns the scaled loss and the gradient of `hidden`; continue with
-    `hidden.backward(gradient)`. With `fused`, a Triton kernel stands in for `to_gradient`.
+    `hidden.backward(gradient)`. With `fused`, a Triton kernel stands in for `to_gradient`; with `epilogue`, the
+    product's own epilogue does.
     """
     convert = to_gradient
     if fused:
@@ -53,18 +66,24 @@ def chunked_output(
         convert = kernel.to_gradient
     products = products or Products()
     x, targets = hidden.flatten(0, -2), targets.flatten()
-    most = max((chunk_elements or CHUNK_ELEMENTS.get(x.device.type, 2**22)) // len(head.weight), LEAST_CHUNK_ROWS)
-    chunks = -(-len(x) // most)
-    rows = -(-len(x) // (chunks * 128)) * 128  # equal chunks of whole tiles
+    rows = chunk_rows(len(x), len(head.weight), x.device, chunk_elements)
     w_rows, w_columns = products.operands(working(head, x.dtype))
 
     def run(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         x_rows, x_columns = products.operands(x)
         logits = multiply(x_rows, w_rows)
         losses = convert(logits, targets, scale)
-        d_rows, d_columns = products.operands(logits, gradient=True)
+        d_rows, d_columns = products.operands(logits, gradient=True, peak=scale)
         accumulate(head, d_columns, x_columns)
         return losses, multiply(d_rows, w_columns)
 
-    losses, gradients = zip(*map(run, x.split(rows), targets.split(rows)), strict=True)
+    def run_in_epilogue(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        from .kernels.softmax import logit_gradients
+
+        losses, shares, factors = logit_gradients(x, w_rows.data, targets, scale)
+        accumulate(head, Operand(shares.T), Operand(torch.mul(x, factors, out=torch.empty_like(x)).T))
+        return losses, multiply(Operand(shares), w_columns).mul_(factors)
+
+    chunks = map(run_in_epilogue if epilogue else run, x.split(rows), targets.split(rows))
+    losses, gradients = zip(*chunks, strict=True)
     return torch.cat(losses).sum() * scale, torch.cat(gradients).view_as(hidden)

@@ -20,7 +20,7 @@ from ..model import Llama
 from ..spec import ModelSpec
 from . import support
 from .choose import BACKENDS, fastest_attention
-from .loss import CHUNK_ELEMENTS, chunked_output, cross_entropy
+from .loss import chunked_output, cross_entropy
 from .options import StepOptions
 from .products import Products, embed
 
@@ -110,7 +110,10 @@ def fused_ops(spec: ModelSpec, options: StepOptions, products: Products) -> Ops:
 
         if "epilogue" in options.kernels and not takes_epilogue(spec):
             raise Unsupported("the epilogue kernel needs an MLP without biases whose sizes are multiples of 8")
-        ops = replace(ops, swiglu=partial(swiglu, products=products, epilogue="epilogue" in options.kernels))
+        epilogue, lean = "epilogue" in options.kernels, "lean" in options.kernels
+        ops = replace(ops, swiglu=partial(swiglu, products=products, epilogue=epilogue, lean=lean))
+    if options.loss == "epilogue" and not takes_softmax(spec):
+        raise Unsupported("loss=epilogue needs a hidden size that is a multiple of 8")
     return ops
 
 
@@ -120,6 +123,10 @@ def takes_attention(spec: ModelSpec) -> bool:
 
 def takes_epilogue(spec: ModelSpec) -> bool:
     return not spec.mlp_bias and spec.hidden % 8 == 0 and spec.feed_forward % 8 == 0
+
+
+def takes_softmax(spec: ModelSpec) -> bool:
+    return spec.hidden % 8 == 0
 
 
 class CompactNetwork(Network):
@@ -148,10 +155,6 @@ class CompactNetwork(Network):
             for block in self.module.blocks:
                 block.compile(fullgraph=True, dynamic=False)
             self._cross_entropy = torch.compile(cross_entropy, fullgraph=True, dynamic=False)
-        self._chunk_elements = None
-        if device.type == "cuda":  # bf16 logits take at most a 32nd of the memory that this process may use
-            allowed = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
-            self._chunk_elements = min(CHUNK_ELEMENTS["cuda"], int(allowed) // 64)
         self._chosen = "attention" in options.kernels
 
     def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor) -> Tensor:
@@ -172,7 +175,7 @@ class CompactNetwork(Network):
                     scale,
                     fused=self._options.loss == "fused",
                     products=self._head_products,
-                    chunk_elements=self._chunk_elements,
+                    epilogue=self._options.loss == "epilogue",
                 )
                 hidden.backward(gradient)
         self._products.join()

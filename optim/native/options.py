@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 Precision = Literal["fp32", "tf32", "bf16", "fp8"]
 ModelKind = Literal["transformers", "compact"]
 OptimizerKind = Literal["plain", "fused", "flat"]
-LossKind = Literal["full", "chunked", "fused"]
+LossKind = Literal["full", "chunked", "fused", "epilogue"]
 Residual = Literal["fp32", "mixed", "bf16"]
-Kernel = Literal["norm", "rope", "attention", "swiglu", "epilogue", "accumulate", "overlap"]
+Kernel = Literal["norm", "rope", "attention", "swiglu", "epilogue", "lean", "accumulate", "overlap"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,10 @@ class StepOptions:
             (self.residual != "fp32" and not self.low_precision, "residual needs precision=bf16 or fp8"),
             (self.residual == "mixed" and "norm" not in kernels, "residual=mixed needs the norm kernel"),
             ("epilogue" in kernels and "swiglu" not in kernels, "the epilogue kernel needs the swiglu kernel"),
+            ("lean" in kernels and "swiglu" not in kernels, "lean needs the swiglu kernel"),
             ("epilogue" in kernels and self.precision == "fp8", "the epilogue kernel does not run in fp8"),
+            ("lean" in kernels and self.precision == "fp8", "lean does not run in fp8"),
+            (self.loss == "epilogue" and self.precision == "fp8", "loss=epilogue does not run in fp8"),
             (kernels & {"swiglu", "overlap"} and "accumulate" not in kernels, "swiglu and overlap need accumulate"),
             (self.precision == "fp8" and "accumulate" not in kernels, "precision=fp8 needs the accumulate kernel"),
             (self.micro_batch is not None and self.micro_batch < 1, "micro_batch must be at least 1"),

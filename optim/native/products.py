@@ -21,6 +21,14 @@ class Operand(NamedTuple):
     scale: Tensor | None = None
 
 
+Operands = tuple[Operand, Operand]
+"""A matrix and its transpose."""
+
+
+def both_ways(by_rows: Tensor, by_columns: Tensor, scale: Tensor) -> Operands:
+    return Operand(by_rows, scale), Operand(by_columns, scale)
+
+
 def working(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return matrix.weight.detach().to(dtype) if matrix.working is None else matrix.working
 
@@ -72,27 +80,33 @@ class Products:
         self._stream = torch.cuda.Stream() if overlap else None
         self._in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
-    def operands(self, x: Tensor, gradient: bool = False) -> tuple[Operand, Operand]:
-        """`x` and its transpose."""
+    def operands(self, x: Tensor, gradient: bool = False, peak: Tensor | None = None) -> Operands:
+        """`peak` bounds the magnitudes in `x`, where that is known."""
         if not self.fp8:
             return Operand(x), Operand(x.T)
         from .kernels.quantize import quantize
 
-        rows, columns, scale = quantize(x, torch.float8_e5m2 if gradient else torch.float8_e4m3fn)
-        return Operand(rows, scale), Operand(columns, scale)
+        return both_ways(*quantize(x, torch.float8_e5m2 if gradient else torch.float8_e4m3fn, peak))
 
     def forward(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The layer's output for x of [rows, inputs], and the four tensors that `backward` needs."""
-        (x_rows, x_columns), (w_rows, w_columns) = self.operands(x), self.operands(working(matrix, x.dtype))
-        bias = None if matrix.bias is None else matrix.bias.to(x.dtype)
+        return self.forward_from(self.operands(x), matrix, x.dtype)
+
+    def forward_from(self, x: Operands, matrix: Matrix, dtype: torch.dtype) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        (x_rows, x_columns), (w_rows, w_columns) = x, self.operands(working(matrix, dtype))
+        bias = None if matrix.bias is None else matrix.bias.to(dtype)
         return multiply(x_rows, w_rows, bias), (*x_columns, *w_columns)
 
     def backward(self, dy: Tensor, saved: Sequence[Any], matrix: Matrix) -> Tensor:
         """Adds to the layer's own gradients, and returns its input's."""
-        dy_rows, dy_columns = self.operands(dy, gradient=True)
-        self.add_gradient(matrix, dy_columns, Operand(*saved[:2]))
         if matrix.bias is not None:
             self.add_rows(matrix.bias, dy)
+        return self.backward_from(self.operands(dy, gradient=True), saved, matrix)
+
+    def backward_from(self, dy: Operands, saved: Sequence[Any], matrix: Matrix) -> Tensor:
+        """Leaves out the bias."""
+        dy_rows, dy_columns = dy
+        self.add_gradient(matrix, dy_columns, Operand(*saved[:2]))
         return multiply(dy_rows, Operand(*saved[2:]))
 
     def add_gradient(self, matrix: Matrix, a: Operand, b: Operand) -> None:

@@ -18,7 +18,8 @@ def require(options: StepOptions, device: torch.device) -> None:
         require_cuda("a second stream", device)
     if options.compile:
         require_compiler(device)
-    if {*options.kernels} - {"accumulate", "overlap"} or options.optimizer == "flat" or options.loss == "fused":
+    kernels = {*options.kernels} - {"accumulate", "overlap"}
+    if kernels or options.optimizer == "flat" or options.loss in ("fused", "epilogue"):
         require_triton(device)
     if options.precision == "fp8":
         require_triton(device)

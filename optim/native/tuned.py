@@ -4,8 +4,9 @@ import torch
 
 from ..spec import ModelSpec
 from . import support
-from .networks import takes_attention, takes_epilogue
-from .options import Kernel, Precision, StepOptions
+from .loss import chunk_rows
+from .networks import takes_attention, takes_epilogue, takes_softmax
+from .options import Kernel, LossKind, Precision, Residual, StepOptions
 
 
 def tuned_options(
@@ -29,6 +30,7 @@ def tuned_options(
 
     from .kernels.attention import attention_wins
     from .kernels.epilogue import epilogue_wins
+    from .kernels.softmax import softmax_wins
 
     kernels: list[Kernel] = ["accumulate", "overlap", "norm", "swiglu"]
     low = precision in ("bf16", "fp8")
@@ -36,8 +38,13 @@ def tuned_options(
         kernels.append("attention")
     elif not spec.qk_norm:
         kernels.append("rope")
-    if precision == "bf16" and takes_epilogue(spec) and epilogue_wins(shape[0] * shape[1], spec, device):
-        kernels.append("epilogue")
-    return StepOptions(
-        precision, "compact", "flat", "fused", "mixed" if low else "fp32", kernels=tuple(kernels), graph=True
-    )
+    loss: LossKind = "fused"
+    if precision == "bf16":
+        tokens = shape[0] * shape[1]
+        if takes_epilogue(spec) and epilogue_wins(tokens, spec, device, lean=True):
+            kernels.append("epilogue")
+        kernels.append("lean")
+        if takes_softmax(spec) and softmax_wins(chunk_rows(tokens, spec.vocab, device), spec, device):
+            loss = "epilogue"
+    residual: Residual = "mixed" if low else "fp32"
+    return StepOptions(precision, "compact", "flat", loss, residual, kernels=tuple(kernels), graph=True)

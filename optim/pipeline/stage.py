@@ -95,8 +95,9 @@ class _ChunkedLoss(torch.autograd.Function):
     """The output layer's own gradient is added in the forward pass, so the loss must not be scaled afterwards."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Matrix, micro: MicroBatch, fused: bool) -> Tensor:
-        loss, gradient = chunked_output(hidden, head, micro.targets, micro.scale, fused=fused)
+    def forward(ctx: Any, hidden: Tensor, head: Matrix, micro: MicroBatch, options: StepOptions) -> Tensor:
+        fused, epilogue = options.loss == "fused", options.loss == "epilogue"
+        loss, gradient = chunked_output(hidden, head, micro.targets, micro.scale, fused=fused, epilogue=epilogue)
         ctx.save_for_backward(gradient)
         return loss
 
@@ -160,7 +161,7 @@ class Stage(nn.Module):
             return hidden
         if self.options.loss == "full":
             return cross_entropy(self.model.logits(hidden), micro.targets, micro.scale)
-        return _ChunkedLoss.apply(hidden, self.model.head, micro, self.options.loss == "fused")
+        return _ChunkedLoss.apply(hidden, self.model.head, micro, self.options)
 
     def weight_work(self) -> Callable[[], None]:
         """Call right after a backward pass. Returns what completes that pass's weight gradients."""

@@ -10,7 +10,16 @@ from support import relative_error
 pytest.importorskip("triton")
 
 from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, layers
-from gpu_receipts.optim.native.kernels import activation, attention, cross_entropy, epilogue, norm, rope
+from gpu_receipts.optim.native.kernels import (
+    activation,
+    activation_fp8,
+    attention,
+    cross_entropy,
+    epilogue,
+    norm,
+    rope,
+    softmax,
+)
 from gpu_receipts.optim.native.kernels.quantize import quantize
 from gpu_receipts.optim.native.kernels.swiglu import swiglu
 from gpu_receipts.optim.native.loss import chunked_output, to_gradient
@@ -99,6 +108,18 @@ def test_attention(packed, tile, length, dtype, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [32, 128])
+def test_attention_with_the_tiles_that_time_best(head_dim):
+    spec = ModelSpec(9, 8, 8, 1, 3, 1, head_dim)
+    qkv, angles = random(2, 301, sum(spec.qkv_widths), dtype=torch.bfloat16), random(301, head_dim // 2).detach()
+
+    def run(function):
+        return [function(qkv.clone(), angles.cos(), angles.sin(), None, spec)]
+
+    assert_same(partial(run, attention.attention), partial(run, layers.attention), [qkv], torch.bfloat16)
+
+
+@pytest.mark.gpu
 def test_a_mixed_stream_keeps_its_fp32_digits():
     stream, branch, weight = random(2, 9, 72), random(2, 9, 72, dtype=torch.bfloat16), random(72)
 
@@ -113,11 +134,12 @@ def test_a_mixed_stream_keeps_its_fp32_digits():
 
 
 @dtypes
+@pytest.mark.parametrize("lean", [False, True])
 @pytest.mark.parametrize(("hidden", "width", "bias", "fused"), [(13, 37, True, False), (72, 200, False, True)])
-def test_swiglu(hidden, width, bias, fused, dtype):
+def test_swiglu(hidden, width, bias, fused, lean, dtype):
     x, gate_up, down = random(3, 45, hidden, dtype=dtype), matrix(hidden, 2 * width, bias), matrix(width, hidden, bias)
     leaves = [x, *gate_up.parameters(), *down.parameters()]
-    fast = partial(swiglu, x, gate_up, down, Products(), fused)
+    fast = partial(swiglu, x, gate_up, down, Products(), fused, lean)
     assert_same(lambda: [fast(), fast()], lambda: [layers.swiglu(x, gate_up, down) for _ in range(2)], leaves, dtype)
 
 
@@ -128,20 +150,51 @@ def test_every_epilogue_tile(index):
     gate_up, active = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index])
     assert relative_error(gate_up, x @ w_in.T) < TOLERANCE[dtype]
     assert relative_error(active, activation.forward(gate_up)) < TOLERANCE[dtype]
-    found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index])
+    found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index % len(epilogue.BACKWARD_TILES)])
     assert relative_error(found, activation.backward(x @ w_out, gate_up)) < TOLERANCE[dtype]
 
 
 @dtypes
-@pytest.mark.parametrize("fused", [False, True])
+def test_lean_recovers_the_ups_of_any_gate(dtype):
+    gates = torch.tensor([0, 1e-30, -1e-9, -1.2785, 3, 90, -60, -200], device=DEVICE)
+    x, w_out = torch.eye(8, dtype=dtype, device=DEVICE), torch.eye(8, dtype=dtype, device=DEVICE)
+    w_in = torch.cat([gates.diag(), 5 * x]).to(dtype)
+    merged = x @ w_in.T
+    expected = activation.backward(x, merged)
+    activation.forward(merged, lean=True)
+    in_epilogues = epilogue.backward(x, w_out, epilogue.forward(x, w_in, lean=True)[0], lean=True)
+    for found in (activation.backward(x, merged, lean=True), in_epilogues):
+        torch.testing.assert_close(found, expected, rtol=TOLERANCE[dtype], atol=1e-6)
+
+
+@dtypes
+@pytest.mark.parametrize("switches", [{}, {"fused": True}, {"epilogue": True}], ids=str)
 @pytest.mark.parametrize("labels", [[-100, 2, -100, 5], [-100] * 256 + [3, 60, -100] * 20])
-def test_chunked_output_matches_torch(labels, fused, dtype):
+def test_chunked_output_matches_torch(labels, switches, dtype):
     hidden, head, targets = random(len(labels), 24, dtype=dtype), matrix(24, 61), torch.tensor(labels, device=DEVICE)
     expected = F.cross_entropy(hidden.float() @ head.weight.T, targets)
     d_hidden, d_weight = torch.autograd.grad(expected, [hidden, head.weight])
-    loss, gradient = chunked_output(hidden, head, targets, 1 / (targets >= 0).sum(), fused=fused, chunk_elements=1)
+    loss, gradient = chunked_output(hidden, head, targets, 1 / (targets >= 0).sum(), chunk_elements=1, **switches)
     for found, wanted in ((loss, expected), (gradient, d_hidden), (head.weight.grad, d_weight)):
         assert relative_error(found, wanted) < TOLERANCE[dtype]
+
+
+@dtypes
+@pytest.mark.parametrize("tile", softmax.TILES, ids=str)
+@pytest.mark.parametrize("spread", [1, 30, 3000])
+def test_the_softmax_epilogue_is_exact_however_wrong_the_model_is(spread, tile, dtype, monkeypatch):
+    """Logits of this spread around -20. Losses of over 83 take the slow path, and the first row's is near zero."""
+    monkeypatch.setattr(softmax, "TILES", (tile,))
+    x, weight = random(6, 264, dtype=dtype).detach(), random(301, 264, dtype=dtype).detach() * (spread / 16)
+    x[:, 0], weight[:, 0] = 1, -20
+    logits = (x.double() @ weight.double().T).requires_grad_()
+    targets = torch.tensor([logits[0].argmax(), logits[1].argmin(), -100, 0, 300, 77], device=DEVICE)
+    expected = F.cross_entropy(logits, targets, reduction="none")
+    losses, shares, factors = softmax.logit_gradients(x, weight, targets, torch.full((), 1e-7, device=DEVICE))
+    assert (expected.max() > 83) == (spread > 1)
+    torch.testing.assert_close(losses.double(), expected, rtol=1e-5, atol=1e-5 * (spread + 20))
+    (gradient,) = torch.autograd.grad(expected.sum(), logits)
+    assert relative_error(shares * factors * 1e7, gradient) < max(TOLERANCE[dtype], 1e-6 * spread)
 
 
 @pytest.mark.parametrize("convert", [to_gradient, cross_entropy.to_gradient])
@@ -182,6 +235,20 @@ def test_quantize(dtype):
 
 
 @pytest.mark.gpu
+def test_the_activation_in_fp8_is_the_cast_of_the_plain_one():
+    gate_up, d_active = (random(176, width, dtype=torch.bfloat16).detach() for width in (608, 304))
+    gate_up[3, 400], d_active = 90, d_active * 1e-6  # an outlier, as trained models have, loosens the bound
+    forward, peak = activation_fp8.forward(gate_up)
+    for (rows, columns, scale), expected, rounding in (
+        (forward, activation.forward(gate_up), 2**-4),
+        (activation_fp8.backward(d_active, gate_up, peak), activation.backward(d_active, gate_up), 2**-3),
+    ):
+        assert torch.equal(rows.float().T, columns.float())
+        assert ((rows.float() * scale - expected).abs() / expected.abs()).median() < rounding / 2
+        assert relative_error(rows.float() * scale, expected) < rounding
+
+
+@pytest.mark.gpu
 def test_tensors_of_over_two_billion_elements():
     if torch.cuda.mem_get_info()[0] < 14 * 2**30:
         pytest.skip("needs 14 GiB of free GPU memory")
@@ -192,3 +259,7 @@ def test_tensors_of_over_two_billion_elements():
     losses = cross_entropy.to_gradient(big, targets, one)
     assert relative_error(losses[-8:], to_gradient(small, targets[-8:], one)) < 1e-5
     assert relative_error(big[-8:], small) < 1e-2
+    del big
+    x, weight = (random(rows, 16, dtype=torch.bfloat16).detach() for rows in (len(targets), 2**15))
+    whole, last = (softmax.logit_gradients(x[start:], weight, targets[start:], one) for start in (0, -8))
+    assert max(relative_error(found[-8:], expected) for found, expected in zip(whole, last, strict=True)) < 1e-2

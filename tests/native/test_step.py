@@ -47,6 +47,7 @@ def train(trainer, stream, first=0):
         (replace(COMPACT, loss="chunked", kernels=("accumulate",), micro_batch=1, checkpoint=True), False),
         (replace(COMPACT, optimizer="flat"), False),
         (replace(KERNELS, micro_batch=2, checkpoint=True), True),
+        (replace(KERNELS, kernels=(*KERNELS.kernels, "lean"), loss="epilogue", micro_batch=2), False),
         pytest.param(replace(COMPACT, graph=True), False, marks=gpu),
         pytest.param(replace(GRAPHED, micro_batch=2, checkpoint=True), True, marks=gpu),
         pytest.param(replace(COMPACT, compile=True, graph=True, optimizer="flat", loss="fused"), False, marks=gpu),

@@ -6,7 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 SWEEP, SWEEP_PROGRAMS = 8192, 1024
-TILE = 128
+TILE = 64
+
+Quantized = tuple[Tensor, Tensor, Tensor]
+"""`x / scale`, its contiguous transpose, and the scale."""
 
 
 @triton.jit
@@ -19,36 +22,73 @@ def _peaks(x: tl.tensor, peaks: tl.tensor, size: int, sweeps: int, BLOCK: tl.con
 
 
 @triton.jit
+def inverse_scale(peak: tl.tensor, scale_at: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """The first program also stores the scale."""
+    scale = tl.maximum(peak, 1e-30) / LARGEST
+    if tl.program_id(0) == 0:
+        tl.store(scale_at, scale)
+    return 1 / scale
+
+
+@triton.jit
+def own_tile(columns: int, TILE: tl.constexpr) -> tl.tuple:
+    across = tl.cdiv(columns, TILE)
+    row = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)
+    return row, (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def store_both(
+    values: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, row: tl.tensor, column: tl.tensor,
+    rows: int, columns: int, stride: int,
+) -> None:  # fmt: skip
+    """Transposes bytes that it reads back: ptxas 12.9 corrupts the transpose of a cast that is stored as well."""
+    inside, index = (row[:, None] < rows) & (column[None, :] < columns), row[:, None] * stride + column[None, :]
+    tl.store(by_rows + index, values.to(by_rows.dtype.element_ty), inside)
+    tl.debug_barrier()
+    raw = tl.load(by_rows.to(tl.pointer_type(tl.int8)) + index, inside)
+    turned = column[:, None] * rows + row[None, :]
+    tl.store(by_columns.to(tl.pointer_type(tl.int8)) + turned, tl.trans(raw), tl.trans(inside))
+
+
+@triton.jit
 def _cast(
     x: tl.tensor, peaks: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, scale_at: tl.tensor,
     rows: int, columns: int, peak_count: int, LARGEST: tl.constexpr, PEAKS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    across = tl.cdiv(columns, TILE)
-    row = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)
-    column = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside, index = (row[:, None] < rows) & (column[None, :] < columns), row[:, None] * columns + column[None, :]
-    values = tl.load(x + index, inside, 0.0).to(tl.float32)
+    row, column = own_tile(columns, TILE)
+    inside = (row[:, None] < rows) & (column[None, :] < columns)
+    values = tl.load(x + row[:, None] * columns + column[None, :], inside, 0.0).to(tl.float32)
     peak = tl.max(tl.load(peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < peak_count, 0.0))
-    scale = tl.maximum(peak, 1e-30) / LARGEST
-    if tl.program_id(0) == 0:
-        tl.store(scale_at, scale)
-    small = (values * (1 / scale)).to(by_rows.dtype.element_ty)
-    tl.store(by_rows + index, small, inside)
-    turned = (column[:, None] < columns) & (row[None, :] < rows)
-    tl.store(by_columns + column[:, None] * rows + row[None, :], tl.trans(small), turned)
+    store_both(
+        values * inverse_scale(peak, scale_at, LARGEST), by_rows, by_columns, row, column, rows, columns, columns
+    )
 
 
-def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """`x / scale` in `dtype`, its contiguous transpose, and the scale, which maps the largest value to the largest."""
+def sweep_plan(size: int, block: int) -> tuple[int, int]:
+    """How many programs look for the peak of this many values, and how many blocks each takes."""
+    sweeps = triton.cdiv(size, block * SWEEP_PROGRAMS)
+    return triton.cdiv(size, block * sweeps), sweeps
+
+
+def peaks_of(x: Tensor) -> Tensor:
+    """The largest magnitude in each of at most SWEEP_PROGRAMS parts of a contiguous tensor."""
+    programs, sweeps = sweep_plan(x.numel(), SWEEP)
+    peaks = torch.empty(programs, device=x.device)
+    _peaks[programs,](x, peaks, x.numel(), sweeps, SWEEP, num_warps=8)
+    return peaks
+
+
+def blank(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Quantized:
+    by_rows = torch.empty(rows, columns, dtype=dtype, device=device)
+    return by_rows, by_rows.new_empty(columns, rows), torch.empty((), device=device)
+
+
+def quantize(x: Tensor, dtype: torch.dtype, peak: Tensor | None = None) -> Quantized:
+    """The scale maps the largest magnitude to `dtype`'s. A known bound on it, `peak`, saves a pass over `x`."""
     x = x.contiguous()
     rows, columns = x.shape
-    sweeps = triton.cdiv(x.numel(), SWEEP * SWEEP_PROGRAMS)
-    peaks = torch.empty(triton.cdiv(x.numel(), SWEEP * sweeps), device=x.device)
-    _peaks[len(peaks),](x, peaks, x.numel(), sweeps, SWEEP, num_warps=8)
-    by_rows, by_columns = x.new_empty(rows, columns, dtype=dtype), x.new_empty(columns, rows, dtype=dtype)
-    scale = peaks.new_empty(())
-    sizes = rows, columns, len(peaks), torch.finfo(dtype).max, SWEEP_PROGRAMS, TILE
-    _cast[triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE),](
-        x, peaks, by_rows, by_columns, scale, *sizes, num_warps=8
-    )
-    return by_rows, by_columns, scale
+    peaks, result = peaks_of(x) if peak is None else peak, blank(rows, columns, dtype, x.device)
+    sizes = rows, columns, peaks.numel(), torch.finfo(dtype).max, SWEEP_PROGRAMS, TILE
+    _cast[triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE),](x, peaks, *result, *sizes, num_warps=4)
+    return result

@@ -6,39 +6,58 @@ import torch
 from torch import Tensor
 
 from ...layers import Matrix
-from ..products import Operand, Products, working
-from . import activation
+from ..products import Operand, Products, both_ways, working
+from . import activation, activation_fp8
 from . import epilogue as fused
 
 
-class _SwiGLU(torch.autograd.Function):
+class _Separate(torch.autograd.Function):
+    """The activation is a pass of its own between the products. In fp8 that pass also does the cast."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_up: Matrix, down: Matrix, products: Products, epilogue: bool) -> Tensor:
-        rows = x.flatten(0, -2).contiguous()
-        first: tuple[Tensor | None, ...]
-        if epilogue:
-            weight = working(gate_up, x.dtype)
-            merged, active = fused.forward(rows, weight)
-            first = *Operand(rows.T), *Operand(weight.T)
+    def forward(ctx: Any, x: Tensor, gate_up: Matrix, down: Matrix, products: Products, lean: bool) -> Tensor:
+        (merged, first), peak = products.forward(x, gate_up), None
+        if products.fp8 and gate_up.bias is None:
+            active, peak = activation_fp8.forward(merged)
+            y, second = products.forward_from(both_ways(*active), down, x.dtype)
         else:
-            merged, first = products.forward(rows, gate_up)
-            active = activation.forward(merged)
-        y, second = products.forward(active, down)
-        ctx.save_for_backward(merged, *first, *second)
-        ctx.parts = gate_up, down, products, epilogue
-        return y.view_as(x)
+            y, second = products.forward(activation.forward(merged, lean), down)
+        ctx.save_for_backward(merged, peak, *first, *second)
+        ctx.parts = gate_up, down, products, lean
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (gate_up, down, products, epilogue), (merged, *saved) = ctx.parts, ctx.saved_tensors
-        rows, first, second = dy.flatten(0, -2).contiguous(), saved[:4], saved[4:]
-        if epilogue:
-            products.add_gradient(down, Operand(rows.T), Operand(second[0]))
-            d_merged = fused.backward(rows, second[2].T, merged)
+        (gate_up, down, products, lean), (merged, peak, *saved) = ctx.parts, ctx.saved_tensors
+        d_active = products.backward(dy.contiguous(), saved[4:], down)
+        if peak is None:
+            dx = products.backward(activation.backward(d_active, merged, lean), saved[:4], gate_up)
         else:
-            d_merged = activation.backward(products.backward(rows, second, down), merged)
-        return products.backward(d_merged, first, gate_up).view_as(dy), None, None, None, None
+            dx = products.backward_from(both_ways(*activation_fp8.backward(d_active, merged, peak)), saved[:4], gate_up)
+        return dx, None, None, None, None
 
 
-def swiglu(x: Tensor, gate_up: Matrix, down: Matrix, products: Products, epilogue: bool = False) -> Tensor:
-    return _SwiGLU.apply(x, gate_up, down, products, epilogue)
+class _InEpilogues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate_up: Matrix, down: Matrix, products: Products, lean: bool) -> Tensor:
+        weight = working(gate_up, x.dtype)
+        merged, active = fused.forward(x, weight, lean=lean)
+        y, second = products.forward(active, down)
+        ctx.save_for_backward(merged, *Operand(x.T), *Operand(weight.T), *second)
+        ctx.parts = gate_up, down, products, lean
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (gate_up, down, products, lean), (merged, *saved) = ctx.parts, ctx.saved_tensors
+        dy, first, (active, _, weight, _) = dy.contiguous(), saved[:4], saved[4:]
+        products.add_gradient(down, Operand(dy.T), Operand(active))
+        d_merged = fused.backward(dy, weight.T, merged, lean=lean)
+        return products.backward(d_merged, first, gate_up), None, None, None, None
+
+
+def swiglu(
+    x: Tensor, gate_up: Matrix, down: Matrix, products: Products, epilogue: bool = False, lean: bool = False
+) -> Tensor:
+    function = _InEpilogues if epilogue else _Separate
+    return function.apply(x.flatten(0, -2).contiguous(), gate_up, down, products, lean).view_as(x)
