@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -68,8 +69,10 @@ class Offload(Trainer):
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
         self._engine.set_gradient_accumulation_boundary(True)
-        products = ((p * gradients[name].to(p)).sum() for name, p in self._parameters.items())
-        self._engine.backward(sum(products), scale_wrt_gas=False)
+        with ExitStack() as hooks:  # each gradient reaches the GPU only when the engine takes it
+            for name, parameter in self._parameters.items():
+                hooks.enter_context(parameter.register_hook(lambda ones, name=name: gradients[name].to(ones)))
+            self._engine.backward(sum(p.sum() for p in self._parameters.values()), scale_wrt_gas=False)
         self._update(lr)
 
     def weights(self) -> LazyTensors:
