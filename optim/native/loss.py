@@ -10,7 +10,8 @@ from .products import Operand, Products, accumulate, multiply, working
 
 # The most logits that exist at once. Every chunk reads and writes the weight's gradient, so a GPU wants few chunks;
 # a CPU wants them small enough to be reused by its allocator and to stay near its cache.
-CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 2**22}
+CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
+ROOMY_CHUNK_ELEMENTS = 2**29  # for the Triton kernels, which make no fp32 copy
 LEAST_CHUNK_ROWS = 256
 
 
@@ -30,13 +31,18 @@ def to_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
     return losses
 
 
-def chunk_rows(rows: int, vocab: int, device: torch.device, elements: int | None = None) -> int:
-    """Equal chunks of whole tiles. On a GPU their bf16 logits take at most a 32nd of what this process may use."""
-    if elements is None:
-        elements = CHUNK_ELEMENTS.get(device.type, CHUNK_ELEMENTS["cpu"])
-        if device.type == "cuda":
-            memory = torch.cuda.get_device_properties(device).total_memory
-            elements = min(elements, int(torch.cuda.get_per_process_memory_fraction(device) * memory) // 64)
+def chunk_limit(device: torch.device, in_triton: bool) -> int:
+    """On a GPU, bf16 logits take at most a 32nd of the memory that this process may use, and roomy ones a 64th."""
+    if device.type != "cuda":
+        return CHUNK_ELEMENTS["cpu"]
+    memory = torch.cuda.get_device_properties(device).total_memory
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device.index) * memory)
+    roomy = min(ROOMY_CHUNK_ELEMENTS, allowed // 128) if in_triton else 0
+    return max(min(CHUNK_ELEMENTS["cuda"], allowed // 64), roomy)
+
+
+def chunk_rows(rows: int, vocab: int, elements: int) -> int:
+    """Equal chunks of whole tiles."""
     chunks = -(-rows // max(elements // vocab, LEAST_CHUNK_ROWS))
     return -(-rows // (chunks * 128)) * 128
 
@@ -65,8 +71,8 @@ def chunked_output(
 
         convert = kernel.to_gradient
     products = products or Products()
-    x, targets = hidden.flatten(0, -2), targets.flatten()
-    rows = chunk_rows(len(x), len(head.weight), x.device, chunk_elements)
+    x, targets = hidden.flatten(0, -2), targets.flatten().contiguous()
+    rows = chunk_rows(len(x), len(head.weight), chunk_elements or chunk_limit(x.device, fused or epilogue))
     w_rows, w_columns = products.operands(working(head, x.dtype))
 
     def run(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 
 from ..spec import ModelSpec
 from . import support
-from .loss import chunk_rows
+from .loss import chunk_limit, chunk_rows
 from .networks import takes_attention, takes_epilogue, takes_softmax
 from .options import Kernel, LossKind, Precision, Residual, StepOptions
 
@@ -44,7 +44,8 @@ def tuned_options(
         if takes_epilogue(spec) and epilogue_wins(tokens, spec, device, lean=True):
             kernels.append("epilogue")
         kernels.append("lean")
-        if takes_softmax(spec) and softmax_wins(chunk_rows(tokens, spec.vocab, device), spec, device):
+        rows = chunk_rows(tokens, spec.vocab, chunk_limit(device, in_triton=True))
+        if takes_softmax(spec) and softmax_wins(rows, spec, device):
             loss = "epilogue"
     residual: Residual = "mixed" if low else "fp32"
     return StepOptions(precision, "compact", "flat", loss, residual, kernels=tuple(kernels), graph=True)

@@ -152,6 +152,8 @@ def test_every_epilogue_tile(index):
     assert relative_error(active, activation.forward(gate_up)) < TOLERANCE[dtype]
     found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index % len(epilogue.BACKWARD_TILES)])
     assert relative_error(found, activation.backward(x @ w_out, gate_up)) < TOLERANCE[dtype]
+    merged, _ = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index], lean=True)
+    assert relative_error(merged, torch.cat([gate_up[:, :136], active], 1)) < 1e-6
 
 
 @dtypes
@@ -177,6 +179,15 @@ def test_chunked_output_matches_torch(labels, switches, dtype):
     loss, gradient = chunked_output(hidden, head, targets, 1 / (targets >= 0).sum(), chunk_elements=1, **switches)
     for found, wanted in ((loss, expected), (gradient, d_hidden), (head.weight.grad, d_weight)):
         assert relative_error(found, wanted) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("switch", ["fused", "epilogue"])
+def test_the_loss_kernels_take_strided_labels_and_never_follow_one_past_the_vocabulary(switch):
+    hidden, head, labels = random(4, 24), matrix(24, 61), torch.randint(61, (4, 5), device=DEVICE)[:, 0]
+    run = partial(chunked_output, hidden, head, labels, torch.ones((), device=DEVICE))
+    assert relative_error(run(**{switch: True})[0], run()[0]) < 1e-5
+    labels[2] = 2**40
+    assert run(**{switch: True})[0].isnan()
 
 
 @dtypes

@@ -72,7 +72,7 @@ def test_tuned_in_low_precision(precision, packed, limit):
         pytest.skip("needs fp8")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256, "initializer_range": 0.03}
     model = model_of(**sizes).to(DEVICE)
-    options = tuned_options(ModelSpec.from_config(model.config.to_dict()), model.device, (2, 16), precision, packed)
+    options = tuned_options(ModelSpec.from_config(model.config.to_dict()), "cuda", (2, 16), precision, packed)
     step, reference = (
         step_of(replace(options, micro_batch=2, checkpoint=packed), **sizes),
         Reference(model, AdamWSettings()),

@@ -41,13 +41,14 @@ def _logits(x: tl.tensor, weight: tl.tensor, word: tl.tensor, inside: tl.tensor,
 
 @triton.jit
 def _softmax_origins(
-    x: tl.tensor, weight: tl.tensor, targets: tl.tensor, origins: tl.tensor, HIDDEN: tl.constexpr
+    x: tl.tensor, weight: tl.tensor, targets: tl.tensor, origins: tl.tensor, HIDDEN: tl.constexpr, VOCAB: tl.constexpr
 ) -> None:
     """An ignored row's origin is infinite, which makes all its exponentials zero."""
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     target = tl.load(targets + row)
-    chosen = _logits(x + row[:, None] * HIDDEN, weight, target, target >= 0, HIDDEN)
-    tl.store(origins + row, tl.where(target >= 0, chosen + HEADROOM, float("inf")))
+    chosen = _logits(x + row[:, None] * HIDDEN, weight, target, (target >= 0) & (target < VOCAB), HIDDEN)
+    origin = tl.where(target < VOCAB, chosen + HEADROOM, float("nan"))
+    tl.store(origins + row, tl.where(target >= 0, origin, float("inf")))
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def _softmax_finish(
             tl.store(shares + word, share, (word < VOCAB) & (word != target))
         chosen += tl.load(origins + row) - peak
     counted = target >= 0
-    tl.store(shares + target, tl.exp2(chosen) - total, counted)
+    tl.store(shares + target, tl.exp2(chosen) - total, counted & (target < VOCAB))
     tl.store(losses + row, tl.where(counted, (tl.log2(total) - chosen) / LOG2_E, 0.0))
     tl.store(factors + row, tl.where(counted, tl.load(scale_at) / total, 0.0))
 
@@ -110,7 +111,7 @@ def logit_gradients(x: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -
     """Each row's unscaled loss, and the gradient of `x @ weight.T` as a matrix and a column of factors for its rows."""
     x, (vocab, hidden) = x.contiguous(), weight.shape
     origins, losses, factors = (torch.empty(len(x), device=x.device) for _ in range(3))
-    _softmax_origins[len(x),](x, weight, targets, origins, hidden, num_warps=1)
+    _softmax_origins[len(x),](x, weight, targets, origins, hidden, vocab, num_warps=1)
     run = partial(_product, x, weight, origins)
     shares, totals = run(fastest_tile(run, TILES, x, ("softmax", weight.shape)))
     _softmax_finish[len(x),](
