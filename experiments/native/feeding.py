@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from ...optim.batch import Batch
 from ...optim.errors import Unsupported
-from ...optim.native.choose import BACKENDS
+from ...optim.native.choose import attention_backend
 from ...optim.native.loss import cross_entropy
 from ..errors import first_line
 from ..job import Job
@@ -50,7 +49,7 @@ class MicroBatches:
         return [(ids, targets, count, *positions) for ids, targets, *positions in pieces]
 
     def attention(self) -> AbstractContextManager[Any]:
-        return sdpa_kernel(BACKENDS[self._attention]) if self._attention else nullcontext()
+        return attention_backend(self._attention) if self._attention else nullcontext()
 
 
 def optional(module: str, packages: str) -> Any:

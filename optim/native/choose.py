@@ -1,7 +1,10 @@
 """Choose between equivalent GPU implementations by timing them at the shape in hand."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,22 +17,46 @@ BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+# The clock cycles for which the GPU is held up, for each call that the host has to queue. The first is about 1.5 ms.
+HEAD_STARTS = 3_000_000, 12_000_000, 48_000_000
+ROUNDS = 3
+
+Name = TypeVar("Name")
+Work = Callable[[], object]
 
 
-def device_seconds(work: Callable[[], object], repeats: int = 5) -> float:
-    """The GPU's time for one call, without the host's time to launch it."""
+def race(works: Mapping[Name, Work], repeats: int = 5) -> dict[Name, float]:
+    """The GPU's time for one call of each. They take turns, so that all meet the same clock speeds."""
+    for work in works.values():
+        work()
+    rounds = [{name: _queued_seconds(work, repeats) for name, work in works.items()} for _ in range(ROUNDS)]
+    return {name: min(seconds[name] for seconds in rounds) for name in works}
+
+
+def _queued_seconds(work: Work, repeats: int) -> float:
+    """A GPU that starts before every call is queued may wait for the host, so that timing is taken again."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    work()
-    seconds = []
-    for _ in range(3):
-        torch.cuda._sleep(repeats * 3_000_000)  # about 1.5 ms a call, for the host to queue them all
+    for cycles in HEAD_STARTS:
+        torch.cuda._sleep(repeats * cycles)
         start.record()
         for _ in range(repeats):
             work()
         end.record()
+        started = start.query()
         end.synchronize()
-        seconds.append(start.elapsed_time(end) / 1000 / repeats)
-    return min(seconds)
+        if not started:
+            break
+    return start.elapsed_time(end) / 1000 / repeats
+
+
+def device_seconds(work: Work, repeats: int = 5) -> float:
+    """The GPU's time for one call, without the host's time to launch it."""
+    return race({None: work}, repeats)[None]
+
+
+def fastest(works: Mapping[Name, Work]) -> Name | None:
+    seconds = race(works)
+    return min(seconds, key=seconds.__getitem__, default=None)
 
 
 def fastest_attention(spec: ModelSpec, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> str | None:
@@ -44,15 +71,34 @@ def fastest_attention(spec: ModelSpec, shape: tuple[int, int], dtype: torch.dtyp
     return min(seconds, key=seconds.__getitem__, default=None)
 
 
-def backend_seconds(work: Callable[[], object]) -> dict[str, float]:
-    """The time of `work` under each attention back end that can run it."""
-    seconds = {}
-    for name, backend in BACKENDS.items():
+def under_backends(work: Work) -> dict[str, Work]:
+    """`work` under each attention back end that can run it."""
+
+    def under(name: str) -> None:
+        with sdpa_kernel(BACKENDS[name]), warnings.catch_warnings(action="ignore"):
+            work()
+
+    works: dict[str, Work] = {}
+    for name in BACKENDS:
         try:
-            with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-                seconds[name] = device_seconds(work)
+            under(name)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # this back end has no kernel for these inputs
             continue
-    return seconds
+        works[name] = partial(under, name)
+    return works
+
+
+def backend_seconds(work: Work) -> dict[str, float]:
+    """The time of `work` under each attention back end that can run it."""
+    return race(under_backends(work))
+
+
+@contextmanager
+def attention_backend(name: str) -> Iterator[None]:
+    """Also tags torch's compile cache, whose key omits the back end and would hand back code built for another."""
+    from torch.compiler import config
+
+    with sdpa_kernel(BACKENDS[name]), config.patch(cache_key_tag=f"{config.cache_key_tag}attention={name}"):
+        yield

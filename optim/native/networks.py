@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from ..errors import Unsupported
 from ..layers import Ops, attention
@@ -19,7 +18,7 @@ from ..layers import swiglu as plain_swiglu
 from ..model import Llama
 from ..spec import ModelSpec
 from . import support
-from .choose import BACKENDS, fastest_attention
+from .choose import attention_backend, fastest_attention
 from .loss import chunked_output, cross_entropy
 from .options import StepOptions
 from .products import Products, embed
@@ -162,7 +161,7 @@ class CompactNetwork(Network):
         if not self._chosen and positions is None:
             self.attention = fastest_attention(model.spec, (len(ids), ids.shape[1]), model.dtype, ids.device)
             self._chosen = True
-        with sdpa_kernel(BACKENDS[self.attention]) if self.attention and positions is None else nullcontext():
+        with attention_backend(self.attention) if self.attention and positions is None else nullcontext():
             hidden = model(ids, positions)
             if self._options.loss == "full":
                 loss = self._cross_entropy(model.logits(hidden), targets, scale)

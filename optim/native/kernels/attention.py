@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import layers
 from ...spec import ModelSpec
-from ..choose import backend_seconds, device_seconds
+from ..choose import fastest, under_backends
 from .attention_programs import attention_forward, attention_keys, attention_queries
 from .rope import rotate_in_place, split_rotate
 from .tiles import fastest_tile
@@ -132,6 +132,5 @@ def attention_wins(shape: tuple[int, int], spec: ModelSpec, device: torch.device
     angles = torch.randn(shape[1], spec.head_dim // 2, device=device)
     inputs, d_out = (qkv, angles.cos(), angles.sin(), None, spec), torch.randn_like(qkv[..., : spec.qkv_widths[0]])
     with torch.cuda.device(device):
-        ours = device_seconds(lambda: torch.autograd.grad(attention(*inputs), qkv, d_out))
-        theirs = backend_seconds(lambda: torch.autograd.grad(layers.attention(*inputs, split_rotate), qkv, d_out))
-    return all(ours < seconds for seconds in theirs.values())
+        theirs = under_backends(lambda: torch.autograd.grad(layers.attention(*inputs, split_rotate), qkv, d_out))
+        return fastest({"ours": lambda: torch.autograd.grad(attention(*inputs), qkv, d_out), **theirs}) == "ours"

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...spec import ModelSpec
-from ..choose import device_seconds
+from ..choose import fastest
 from . import activation
 from .activation import activate, differentiate, differentiate_without_up, off_zero
 from .tiled_product import Tile, corner, launch, tile_count, tiled
@@ -108,4 +108,4 @@ def epilogue_wins(rows: int, spec: ModelSpec, device: torch.device, lean: bool =
         activation.backward(x @ w_down, gate_up, lean)
 
     with torch.cuda.device(device):
-        return device_seconds(fused) < device_seconds(separate)
+        return fastest({"fused": fused, "separate": separate}) == "fused"

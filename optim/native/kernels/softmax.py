@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...spec import ModelSpec
-from ..choose import device_seconds
+from ..choose import fastest
 from . import cross_entropy
 from .tiled_product import Tile, corner, launch, tile_count, tiled
 from .tiles import fastest_tile
@@ -137,6 +137,9 @@ def softmax_wins(rows: int, spec: ModelSpec, device: torch.device) -> bool:
     x, weight = (torch.randn(size, spec.hidden, dtype=torch.bfloat16, device=device) for size in (rows, spec.vocab))
     weight *= spec.hidden**-0.5
     rest = torch.randint(spec.vocab, (rows,), device=device), torch.ones((), device=device)
+    works = {
+        "fused": lambda: logit_gradients(x, weight, *rest),
+        "separate": lambda: cross_entropy.to_gradient(x @ weight.T, *rest),
+    }
     with torch.cuda.device(device):
-        separate = device_seconds(lambda: cross_entropy.to_gradient(x @ weight.T, *rest))
-        return device_seconds(lambda: logit_gradients(x, weight, *rest)) < separate
+        return fastest(works) == "fused"

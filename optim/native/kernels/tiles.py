@@ -1,13 +1,14 @@
 """Pick a kernel's tile by timing each candidate once for a device and a size."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import triton
 from torch import Tensor
 
-from ..choose import device_seconds
+from ..choose import fastest
 
 Tile = TypeVar("Tile")
 _chosen: dict[Hashable, Any] = {}
@@ -19,11 +20,10 @@ def fastest_tile(run: Callable[[Tile], object], tiles: tuple[Tile, ...], x: Tens
         return tiles[0]
     key = problem, x.device, x.dtype, x.numel().bit_length()
     if key not in _chosen:
-        seconds = {}
+        fitting = {}
         for tile in tiles:
-            try:
-                seconds[tile] = device_seconds(partial(run, tile))
-            except triton.OutOfResources:
-                continue
-        _chosen[key] = min(seconds, key=seconds.__getitem__, default=tiles[0])
+            with suppress(triton.OutOfResources):
+                run(tile)
+                fitting[tile] = partial(run, tile)
+        _chosen[key] = fastest(fitting) or tiles[0]
     return _chosen[key]

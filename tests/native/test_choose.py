@@ -1,0 +1,69 @@
+"""Timing between implementations, on a simulated GPU whose host and clock can be made slow."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
+
+from gpu_receipts.optim.native import choose
+
+
+class Gpu:
+    """One stream. Times are milliseconds since the start: `host` is now, and `done` when the queue will be empty."""
+
+    def __init__(self, monkeypatch, slowdowns=(1,)):
+        self.host = self.done = 0.0
+        self.slowdowns = itertools.chain(slowdowns, itertools.repeat(slowdowns[-1]))
+        monkeypatch.setattr(torch.cuda, "Event", self.event)
+        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: self.queue(cycles / 2e6))
+
+    def queue(self, milliseconds):
+        self.done = max(self.done, self.host) + milliseconds
+        return self.done
+
+    def work(self, on_host, on_gpu):
+        def call():
+            self.host += on_host
+            self.queue(on_gpu * next(self.slowdowns))
+
+        return call
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(query=lambda: event.at <= self.host, elapsed_time=lambda end: end.at - event.at)
+        event.record = lambda: setattr(event, "at", self.queue(0))
+        event.synchronize = lambda: setattr(self, "host", max(self.host, event.at))
+        return event
+
+
+@pytest.mark.parametrize("on_host", [0.1, 3, 20])
+def test_a_slow_host_does_not_count_against_a_kernel(on_host, monkeypatch):
+    gpu = Gpu(monkeypatch)
+    assert choose.device_seconds(gpu.work(on_host, 0.76)) == pytest.approx(0.76e-3)
+    assert choose.fastest({"ours": gpu.work(on_host, 0.76), "theirs": gpu.work(0.1, 0.96)}) == "ours"
+
+
+def test_a_clock_that_recovers_does_not_favour_the_last_to_run(monkeypatch):
+    gpu = Gpu(monkeypatch, slowdowns=[1.4] * 16 + [1])
+    assert choose.fastest({"ours": gpu.work(0.1, 0.76), "theirs": gpu.work(0.1, 0.96)}) == "ours"
+
+
+def test_work_that_waits_for_the_gpu_is_still_timed(monkeypatch):
+    gpu = Gpu(monkeypatch)
+    assert choose.device_seconds(lambda: setattr(gpu, "host", gpu.queue(2))) == pytest.approx(2e-3)
+
+
+def test_code_compiled_for_one_attention_back_end_is_never_handed_to_another(monkeypatch):
+    monkeypatch.setitem(choose.BACKENDS, "cudnn", choose.BACKENDS["flash"])  # the one that a CPU runs without C++
+    q, hits = torch.randn(1, 2, 8, 16), []
+    with fresh_cache():
+        for name in ("flash", "cudnn", "flash"):
+            torch.compiler.reset()
+            before = counters["aot_autograd"]["autograd_cache_hit"]
+            with choose.attention_backend(name):
+                torch.compile(lambda q: F.scaled_dot_product_attention(q, q, q))(q)
+            hits.append(counters["aot_autograd"]["autograd_cache_hit"] - before)
+    assert hits == [0, 0, 1]
