@@ -21,7 +21,7 @@ from .evidence import number
 from .job import Job
 from .measure import Training, gather_evidence
 from .messages import Result
-from .meters import Meter, torch_device
+from .meters import Meter, meter_for, torch_device
 from .timing import Timer
 
 TOKENS_AT_ONCE = 4096
@@ -118,7 +118,9 @@ def run_reference(job: Job) -> Result:
     if None in evidence.losses:
         raise FloatingPointError("its loss is not finite; lower workload.lr")
     (job.folder / "reference.json").write_text(evidence.model_dump_json(), encoding="utf-8")
-    return Result(reference=evidence, model=facts)
+    # Every native arm uses this device, and one that runs out of memory does not get to name it.
+    devices = [meter_for(device).device] if config.family == "native" else []
+    return Result(reference=evidence, model=facts, devices=devices)
 
 
 def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:

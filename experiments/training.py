@@ -78,6 +78,7 @@ class TrainingBench(Bench):
             self._no_reference = result
             return
         receipt.reference, receipt.model = result.reference, result.model
+        self._note(run, result)
         # With isolated documents the work of attention depends on the data.
         if self.config.workload.documents == "concatenated":
             with contextlib.suppress(Unsupported):

@@ -7,4 +7,5 @@ defaults:
 arms: [padded, tuned]
 arm:
   padded: {role: baseline, tuned: true, padded: true}
+protocol: {warmup_steps: 32} # padded rows bring new shapes, and each is tuned when it first appears
 workload: {documents: isolated}

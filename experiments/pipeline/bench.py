@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from ...optim.errors import Unsupported
 from ...optim.spec import ModelSpec
+from ...receipts.derive import derive
 from ...receipts.schema import Arm
 from ..errors import InputError
 from ..harness import Run, Turn
@@ -98,6 +99,7 @@ class PipelineBench(TrainingBench):
         return arm.model_copy(update={**nothing, "samples": [], "untimed": arm.status == "ok"})
 
     def finish(self, run: Run) -> None:
+        run.receipt.arms = derive(run.receipt).arms  # which marks an arm that spilled, and so unranks it
         add_gains(run.receipt, self.config.arm)
         check_projections(run.receipt, self.config.arm)
         if self.writes:

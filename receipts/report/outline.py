@@ -61,7 +61,10 @@ def workload_title(receipt: Receipt) -> str:
 
 def subtitle(receipt: Receipt) -> str:
     date = receipt.created[:10] if receipt.evidence == "measured" else ""
-    return ", ".join(filter(None, [table.hardware(receipt), date, job_label(receipt)]))
+    cap = receipt.config.get("memory_limit_gib")
+    return ", ".join(
+        filter(None, [table.hardware(receipt), f"capped at {cap} GiB" * bool(cap), date, job_label(receipt)])
+    )
 
 
 def notes(receipt: Receipt) -> list[str]:

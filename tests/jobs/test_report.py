@@ -15,6 +15,7 @@ from markdown_it import MarkdownIt
 
 from gpu_receipts.receipts.report import charts, collect
 from gpu_receipts.receipts.report.markdown import document
+from gpu_receipts.receipts.report.outline import subtitle
 from gpu_receipts.receipts.report.page import page
 from gpu_receipts.receipts.report.sheet import sheet
 from gpu_receipts.receipts.schema import SweepJob
@@ -214,3 +215,10 @@ def test_the_committed_receipts_make_a_page_without_torch():
     assert done.stdout.endswith("0 False\n"), done.stderr
     ids = {json.loads(path.read_bytes())["id"] for path in MEASURED.parent.glob("*/*.json")}
     assert ids <= {*Page(Path("all.html").read_text()).texts}
+
+
+def test_a_memory_cap_is_named_beside_the_hardware():
+    made = receipt(arm("tuned"))
+    assert "capped" not in subtitle(made)
+    made.config["memory_limit_gib"] = 6
+    assert "Card A, capped at 6 GiB" in subtitle(made)

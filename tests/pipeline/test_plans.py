@@ -5,10 +5,14 @@ import itertools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs.simulation import arm, receipt
 
 from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.harness import Run
+from gpu_receipts.experiments.pipeline.bench import PipelineBench
 from gpu_receipts.experiments.pipeline.placement import Machine, environment, require_room, seats
 from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
+from gpu_receipts.experiments.progress import Progress
 from gpu_receipts.experiments.run import compose
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.pipeline.balance import balance, step_seconds
@@ -155,3 +159,17 @@ def test_a_hang_is_blamed_on_the_link_only_when_every_rank_waits():
     assert "NCCL_P2P_DISABLE=1" in diagnose([first, second])
     assert diagnose([first, Pulse(rank=1, where="a.b")]) == "rank 1 was still busy in a.b, while rank 0 waited"
     assert diagnose([Pulse(rank=0), Pulse(rank=1)]) is None
+
+
+def test_an_arm_that_spilled_gets_no_gain(tmp_path):
+    layout = {"micro_batch": 1, "partition": [1, 1]}
+    run = Run(receipt(), None, Progress(), tmp_path)
+    run.receipt.arms = [  # as measured, with nothing derived yet
+        arm("sequential", role="baseline", details={"schedule": "sequential", **layout}),
+        arm("gpipe", 1800, details={"schedule": "gpipe", **layout}),
+        arm("1f1b", 1900, details={"schedule": "1f1b", **layout}, device_memory_bytes=2**29),
+    ]
+    for measured in run.receipt.arms:
+        measured.parity.passed = True
+    PipelineBench(config("arms=[sequential,gpipe,1f1b]", "data.max_tokens=64")).finish(run)
+    assert [one.name for one in run.receipt.arms if "gains" in one.details] == ["gpipe"]
