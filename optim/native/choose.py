@@ -100,5 +100,6 @@ def attention_backend(name: str) -> Iterator[None]:
     """Also tags torch's compile cache, whose key omits the back end and would hand back code built for another."""
     from torch.compiler import config
 
-    with sdpa_kernel(BACKENDS[name]), config.patch(cache_key_tag=f"{config.cache_key_tag}attention={name}"):
+    tag = f"{config.cache_key_tag}attention={name}"
+    with sdpa_kernel(BACKENDS[name]), config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         yield
