@@ -118,9 +118,11 @@ def run_reference(job: Job) -> Result:
     if None in evidence.losses:
         raise FloatingPointError("its loss is not finite; lower workload.lr")
     (job.folder / "reference.json").write_text(evidence.model_dump_json(), encoding="utf-8")
-    # Every native arm uses this device, and one that runs out of memory does not get to name it.
-    devices = [meter_for(device).device] if config.family == "native" else []
-    return Result(reference=evidence, model=facts, devices=devices)
+    result = Result(reference=evidence, model=facts)
+    if config.family == "native":  # every arm uses this device, and one that runs out of memory does not get to name it
+        meter = meter_for(device)
+        result.devices, result.drivers = [meter.device], meter.drivers
+    return result
 
 
 def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:

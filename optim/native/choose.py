@@ -97,7 +97,10 @@ def backend_seconds(work: Work) -> dict[str, float]:
 
 @contextmanager
 def attention_backend(name: str) -> Iterator[None]:
-    """Also tags torch's compile cache, whose key omits the back end and would hand back code built for another."""
+    """Enter it outside compiled code.
+
+    Also tags torch's compile cache, whose key omits the back end and would hand back code built for another.
+    """
     from torch.compiler import config
 
     tag = f"{config.cache_key_tag}attention={name}"

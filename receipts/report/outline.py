@@ -61,10 +61,9 @@ def workload_title(receipt: Receipt) -> str:
 
 def subtitle(receipt: Receipt) -> str:
     date = receipt.created[:10] if receipt.evidence == "measured" else ""
-    cap = receipt.config.get("memory_limit_gib")
-    return ", ".join(
-        filter(None, [table.hardware(receipt), f"capped at {cap} GiB" * bool(cap), date, job_label(receipt)])
-    )
+    limit = receipt.config.get("memory_limit_gib")
+    cap = f"capped at {limit:g} GiB" if isinstance(limit, float) else ""
+    return ", ".join(filter(None, [table.hardware(receipt), cap, date, job_label(receipt)]))
 
 
 def notes(receipt: Receipt) -> list[str]:

@@ -220,5 +220,5 @@ def test_the_committed_receipts_make_a_page_without_torch():
 def test_a_memory_cap_is_named_beside_the_hardware():
     made = receipt(arm("tuned"))
     assert "capped" not in subtitle(made)
-    made.config["memory_limit_gib"] = 6
+    made.config["memory_limit_gib"] = 6.0
     assert "Card A, capped at 6 GiB" in subtitle(made)

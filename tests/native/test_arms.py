@@ -10,8 +10,9 @@ from jobs_in_process import prepared_job
 from support import cli, only_receipt
 
 from gpu_receipts.experiments.measure import measure
-from gpu_receipts.experiments.native import runner
+from gpu_receipts.experiments.native import NativeBench, runner
 from gpu_receipts.experiments.native.padding import padded_rows
+from gpu_receipts.experiments.run import compose
 from gpu_receipts.optim import Batch, Unsupported
 
 SMALL = "protocol=quick", "protocol.passes=1", "workload.batch_size=2", "model.shape.num_hidden_layers=1"
@@ -38,6 +39,13 @@ def test_gpu_peers_are_unsupported_on_a_cpu(tmp_path):
     for name in job.config.arms:
         with pytest.raises(Unsupported, match="needs a CUDA GPU"):
             runner.build(replace(job, name=name, arm=job.config.arm[name]))
+
+
+@pytest.mark.parametrize(("micro_batch", "flagged"), [(8, []), (2, ["hf-graphs"]), ("search", ["hf-graphs"])])
+def test_a_peak_that_misses_a_peers_graphs_is_a_stated_limit(micro_batch, flagged):
+    config = compose(["data.max_tokens=64", f"+every_arm.micro_batch={micro_batch}"])
+    limits = " ".join(NativeBench(config).limits())
+    assert [name for name in config.arms if f"peak memory of {name}" in limits] == flagged
 
 
 @pytest.mark.gpu
