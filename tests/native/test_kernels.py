@@ -150,7 +150,7 @@ def test_every_epilogue_tile(index):
     gate_up, active = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index])
     assert relative_error(gate_up, x @ w_in.T) < TOLERANCE[dtype]
     assert relative_error(active, activation.forward(gate_up)) < TOLERANCE[dtype]
-    found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index % len(epilogue.BACKWARD_TILES)])
+    found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index])
     assert relative_error(found, activation.backward(x @ w_out, gate_up)) < TOLERANCE[dtype]
     merged, _ = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index], lean=True)
     assert relative_error(merged, torch.cat([gate_up[:, :136], active], 1)) < 1e-6
