@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from ..batch import Batch
 from ..errors import Unsupported
 from ..layers import Matrix
 from ..model import Llama
 from ..native import support
-from ..native.choose import BACKENDS, fastest_attention
+from ..native.choose import attention_backend, fastest_attention
 from ..native.loss import chunked_output, cross_entropy
 from ..native.networks import fused_ops
 from ..native.optimizer import FlatAdamW, Optimizer, TorchAdamW
@@ -227,4 +226,4 @@ class Attention:
         shape = len(micro.ids), micro.ids.shape[1]
         if shape not in self._chosen:
             self._chosen[shape] = fastest_attention(self._spec, shape, self._dtype, micro.ids.device)
-        return sdpa_kernel(BACKENDS[name]) if (name := self._chosen[shape]) else nullcontext()
+        return attention_backend(name) if (name := self._chosen[shape]) else nullcontext()

@@ -19,6 +19,7 @@ from ...spec import ModelSpec
 from ..choose import fastest, under_backends
 from .attention_programs import attention_forward, attention_keys, attention_queries
 from .rope import rotate_in_place, split_rotate
+from .tiled_product import tiled
 from .tiles import fastest_tile
 
 
@@ -38,12 +39,12 @@ KEY_TILES = Tile(64, 32, 4, 2), Tile(64, 64, 4, 3)
 
 
 def _tiled(x: Tensor, tokens: int, spec: ModelSpec) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x.flatten(0, 1), [tokens, spec.head_dim])
+    return tiled(x.flatten(0, 1), tokens, spec.head_dim)
 
 
 def _in_rows(statistic: Tensor, tokens: int) -> TensorDescriptor:
     rows, missing = statistic.flatten(0, 1), -statistic.shape[2] % 4  # a descriptor's rows start on 16 bytes
-    return TensorDescriptor.from_tensor(F.pad(rows, (0, missing)) if missing else rows, [1, tokens])
+    return tiled(F.pad(rows, (0, missing)) if missing else rows, 1, tokens)
 
 
 def _constants(spec: ModelSpec, tile: Tile) -> dict[str, float]:

@@ -114,21 +114,8 @@ def logit_gradients(x: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -
     _softmax_origins[len(x),](x, weight, targets, origins, hidden, vocab, num_warps=1)
     run = partial(_product, x, weight, origins)
     shares, totals = run(fastest_tile(run, TILES, x, ("softmax", weight.shape)))
-    _softmax_finish[len(x),](
-        x,
-        weight,
-        shares,
-        origins,
-        totals,
-        targets,
-        scale,
-        losses,
-        factors,
-        shares.stride(0),
-        hidden,
-        vocab,
-        num_warps=1,
-    )
+    tensors = x, weight, shares, origins, totals, targets, scale, losses, factors
+    _softmax_finish[len(x),](*tensors, shares.stride(0), hidden, vocab, num_warps=1)
     return losses, shares, factors[:, None]
 
 
