@@ -3,6 +3,7 @@
 import gc
 import hashlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -112,7 +113,9 @@ def run_reference(job: Job) -> Result:
         if device.type == "cuda":
             del model
             gc.collect()
-            model = job.transformers_model(torch.device("cpu"))
+            torch.cuda.empty_cache()
+            model, report = job.transformers_model(torch.device("cpu")), job.progress
+            job = replace(job, progress=lambda phase: report(f"on the CPU, as the GPU ran out of memory: {phase}"))
         evidence = _train(job, model, torch.device("cpu"))
     assert evidence is not None
     if None in evidence.losses:

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs_in_process import prepared_job
 
+from gpu_receipts.experiments import reference as reference_module
 from gpu_receipts.experiments.evidence import fixed_gradients, sketch
 from gpu_receipts.experiments.measure import Training, _of_all_ranks, gather_evidence
 from gpu_receipts.experiments.meters import Meter
@@ -39,6 +40,22 @@ def assert_fails_everywhere(evidence, reference, check):
         parity = judge(evidence, reference, precision)
         assert parity.passed is False
         assert any(failure.startswith(f"{check} ") for failure in parity.failures), (precision, parity.errors)
+
+
+def test_a_reference_that_outgrows_the_gpu_says_so_and_starts_afresh_on_the_cpu(prepared, monkeypatch):
+    (job, expected), phases, move = prepared, [], torch.nn.Module.to
+
+    def to(model, *arguments, **options):
+        if torch.device("cuda") in arguments:
+            next(model.parameters()).data.zero_()  # a GPU may run out after some steps
+            raise torch.OutOfMemoryError
+        return move(model, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.Module, "to", to)
+    monkeypatch.setattr(reference_module, "torch_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(reference_module, "meter_for", lambda device: Meter())
+    assert reference_module.run_reference(replace(job, progress=phases.append)).reference == expected
+    assert phases[-1] == "on the CPU, as the GPU ran out of memory: parity step 5 of 5"
 
 
 def test_honest_fp32_passes(prepared):
