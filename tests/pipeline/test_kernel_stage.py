@@ -1,0 +1,35 @@
+"""Two stages with the kernels of a GPU's tuned stage, against plain Transformers. A CPU interprets the kernels."""
+
+import pytest
+import torch
+from support import small_model, worst_error
+
+from gpu_receipts.experiments.reference import Reference
+from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, StepOptions
+from gpu_receipts.optim.pipeline.stage import Stage, split
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.mark.parametrize(("extra", "loss"), [(("attention", "epilogue"), "epilogue"), (("rope",), "fused")])
+def test_weight_gradients_can_wait_for_every_backward_pass(extra, loss):
+    """`lean` keeps the activation in the ups' place, where it must survive until the deferred product reads it."""
+    model = small_model(head_dim=16, tie_word_embeddings=False).to(DEVICE)
+    spec = ModelSpec.from_config(model.config.to_dict())
+    options = StepOptions("fp32", "compact", "flat", loss, kernels=("accumulate", "norm", "swiglu", "lean", *extra))
+    with DEVICE:
+        first, last = (Stage(spec, range(at, at + 1), at == 0, at == 1, options, split=True) for at in (0, 1))
+    batch = Batch.of(torch.randint(spec.vocab, (4, 13), generator=torch.Generator().manual_seed(3)))
+    micro_batches, waiting, found = split(batch, 2, DEVICE), [], {}
+    for stage in (first, last):
+        stage.model.load(model.state_dict())
+        stage.feed(micro_batches)
+    for share in [last(first(micro.ids)) for micro in micro_batches]:
+        share.backward()
+        waiting += [first.weight_work(), last.weight_work()]
+    assert first.products.waiting and last.products.waiting
+    for work in waiting:
+        work()
+    for stage in (first, last):
+        found |= stage.model.named(lambda parameter: parameter.grad)
+    assert worst_error(found, Reference(model, AdamWSettings()).gradients(batch)) < 1e-5
