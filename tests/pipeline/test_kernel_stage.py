@@ -11,15 +11,20 @@ from gpu_receipts.optim.pipeline.stage import Stage, split
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.mark.parametrize(("packed", "checkpoint"), [(False, False), (True, True)], ids=["plain", "packed-checkpoint"])
 @pytest.mark.parametrize(("extra", "loss"), [(("attention", "epilogue"), "epilogue"), (("rope",), "fused")])
-def test_weight_gradients_can_wait_for_every_backward_pass(extra, loss):
+def test_weight_gradients_can_wait_for_every_backward_pass(extra, loss, packed, checkpoint):
     """`lean` keeps the activation in the ups' place, where it must survive until the deferred product reads it."""
     model = small_model(head_dim=16, tie_word_embeddings=False).to(DEVICE)
     spec = ModelSpec.from_config(model.config.to_dict())
-    options = StepOptions("fp32", "compact", "flat", loss, kernels=("accumulate", "norm", "swiglu", "lean", *extra))
+    kernels = "accumulate", "norm", "swiglu", "lean", *extra
+    options = StepOptions("fp32", "compact", "flat", loss, kernels=kernels, checkpoint=checkpoint)
     with DEVICE:
         first, last = (Stage(spec, range(at, at + 1), at == 0, at == 1, options, split=True) for at in (0, 1))
-    batch = Batch.of(torch.randint(spec.vocab, (4, 13), generator=torch.Generator().manual_seed(3)))
+    generator = torch.Generator().manual_seed(3)
+    ids = torch.randint(spec.vocab, (4, 13), generator=generator)
+    documents = (torch.rand(ids.shape, generator=generator) < 0.25).cumsum(1) if packed else None
+    batch = Batch.of(ids, document_ids=documents)
     micro_batches, waiting, found = split(batch, 2, DEVICE), [], {}
     for stage in (first, last):
         stage.model.load(model.state_dict())
