@@ -19,9 +19,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from gpu_receipts.experiments import models
 from gpu_receipts.experiments.errors import InputError
+from gpu_receipts.experiments.meters import torch_device
 from gpu_receipts.experiments.run import compose
 from gpu_receipts.optim import Batch, Llama, ModelSpec, StepOptions, TrainStep, Unsupported, tuned_options
 from gpu_receipts.optim.native.choose import device_seconds
+from gpu_receipts.optim.native.support import require_cuda
 
 KINDS = {
     "attention": r"^attention_|sdpa|flash|fmha|cudnn",
@@ -97,8 +99,7 @@ def report(config: Any, name: str, flops_per_s: float) -> None:
 
 def main(overrides: list[str]) -> None:
     config = compose(["arms=[tuned]", *overrides])
-    if not torch.cuda.is_available():
-        raise Unsupported("profiling needs a CUDA GPU, and torch sees none")
+    require_cuda("profiling", torch_device("auto"))
     flops_per_s, bytes_per_s = ceilings()
     print(f"{torch.cuda.get_device_name()}: {flops_per_s / 1e12:.0f} bf16 TFLOP/s, {bytes_per_s / 1e12:.2f} TB/s")
     for name in config.arms:
