@@ -65,6 +65,19 @@ class CudaMeter(Meter):
         return None
 
 
+class ReplayMeter(CudaMeter):
+    """For CUDA graphs recorded before `reset_peak`. Their replays allocate nothing, so their pools are added."""
+
+    def peak_bytes(self) -> int:
+        idle = sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == self._device.index and any(segment["segment_pool_id"])
+        )
+        # A graph recorded later would count twice, and no peak exceeds what torch had reserved.
+        return min(super().peak_bytes() + idle, torch.cuda.max_memory_reserved(self._device))
+
+
 def meter_for(device: torch.device) -> Meter:
     return CudaMeter(device) if device.type == "cuda" else Meter()
 

@@ -65,9 +65,9 @@ class NativeConfig(TrainingConfig[NativeArm]):
 class NativeBench(TrainingBench):
     def limits(self) -> list[str]:
         arms, whole = self.config.arm, (None, self.config.workload.batch_size)
-        unseen = [n for n in self.config.arms if arms[n].peer == "graphs" and arms[n].micro_batch not in whole]
+        pooled = [n for n in self.config.arms if arms[n].peer == "graphs" and arms[n].micro_batch not in whole]
         return super().limits() + [
-            f"With several micro-batches, the peak memory of {name} leaves out what its graphs hold." for name in unseen
+            f"With several micro-batches, the peak memory of {name} counts its graphs' whole pool." for name in pooled
         ]
 
 

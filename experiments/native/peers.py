@@ -18,7 +18,7 @@ from ...optim.native.optimizer import decay_groups
 from ...optim.native.options import Precision
 from ...optim.trainer import Trainer
 from ..job import Job, Subject
-from ..meters import meter_for
+from ..meters import ReplayMeter, meter_for
 from . import FIXED_PRECISIONS
 from .feeding import MicroBatches, WithLoss, optional
 from .offload import Offload
@@ -122,10 +122,11 @@ def build_peer(job: Job) -> Subject:
     if kind in ("compile", "float8", "offload"):
         _compile_blocks(module)
     features.append({"graphs": "whole model, reduce-overhead", "liger": "Liger"}.get(kind, "blocks and loss compiled"))
+    records_at_once = kind == "graphs" and (job.arm.micro_batch or workload.batch_size) < workload.batch_size
     return Subject(
         Offload(job, module, attention) if kind == "offload" else Peer(job, module, precision != "fp32", attention),
         precision,
-        meter_for(device),
+        ReplayMeter(device) if records_at_once else meter_for(device),
         features,
         confirm=lambda: None if kind == "liger" else support.require_compiled(graphs=kind == "graphs"),
         details=lambda: details(job, job.arm.micro_batch, attention),

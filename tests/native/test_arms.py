@@ -10,6 +10,7 @@ from jobs_in_process import prepared_job
 from support import cli, only_receipt
 
 from gpu_receipts.experiments.measure import measure
+from gpu_receipts.experiments.meters import CudaMeter, ReplayMeter
 from gpu_receipts.experiments.native import NativeBench, runner
 from gpu_receipts.experiments.native.padding import padded_rows
 from gpu_receipts.experiments.run import compose
@@ -42,10 +43,24 @@ def test_gpu_peers_are_unsupported_on_a_cpu(tmp_path):
 
 
 @pytest.mark.parametrize(("micro_batch", "flagged"), [(8, []), (2, ["hf-graphs"]), ("search", ["hf-graphs"])])
-def test_a_peak_that_misses_a_peers_graphs_is_a_stated_limit(micro_batch, flagged):
+def test_a_peak_that_counts_a_peers_graph_pool_is_a_stated_limit(micro_batch, flagged):
     config = compose(["data.max_tokens=64", f"+every_arm.micro_batch={micro_batch}"])
     limits = " ".join(NativeBench(config).limits())
     assert [name for name in config.arms if f"peak memory of {name}" in limits] == flagged
+
+
+@pytest.mark.gpu
+def test_memory_that_only_a_replay_uses_counts_in_the_peak():
+    device, size = torch.device("cuda", 0), 2**28
+    plain, replays, graph = CudaMeter(device), ReplayMeter(device), torch.cuda.CUDAGraph()
+    torch.cuda.empty_cache()
+    plain.reset_peak()
+    before = replays.peak_bytes() - plain.peak_bytes()
+    with torch.cuda.graph(graph):
+        torch.ones(size, dtype=torch.uint8, device=device)
+    plain.reset_peak()
+    graph.replay()
+    assert replays.peak_bytes() - plain.peak_bytes() - before == pytest.approx(size, rel=0.05)
 
 
 @pytest.mark.gpu
