@@ -5,7 +5,8 @@ defaults:
   - override /model: smollm2-135m
   - _self_
 
-arms: [eager, tuned, hf-compile, hf-graphs, hf-liger, hf-graphs-checkpoint, hf-liger-checkpoint, zero-offload]
+arms: [eager, tuned, hf-compile, hf-graphs, hf-liger, hf-compile-checkpoint, hf-graphs-checkpoint, hf-liger-checkpoint,
+  zero-offload]
 memory_limit_gib: 6
 every_arm: {micro_batch: search}
 workload: {batch_size: 16, seq_len: 2048}

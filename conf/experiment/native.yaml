@@ -28,6 +28,7 @@ arm:
   hf-compile: {role: peer, peer: compile}
   hf-graphs: {role: peer, peer: graphs}
   hf-liger: {role: peer, peer: liger}
+  hf-compile-checkpoint: {extends: hf-compile, role: peer, checkpoint: true}
   hf-graphs-checkpoint: {extends: hf-graphs, role: peer, checkpoint: true}
   hf-liger-checkpoint: {extends: hf-liger, role: peer, checkpoint: true}
   hf-float8: {role: peer, peer: float8}
