@@ -49,6 +49,19 @@ def test_a_peak_that_counts_a_peers_graph_pool_is_a_stated_limit(micro_batch, fl
     assert [name for name in config.arms if f"peak memory of {name}" in limits] == flagged
 
 
+@pytest.mark.parametrize(("reserved", "peak"), [(1000, 170), (150, 150)])
+def test_a_replays_peak_adds_idle_graph_pools_of_its_device_up_to_what_was_reserved(reserved, peak, monkeypatch):
+    segments = [
+        {"device": device, "segment_pool_id": pool, "total_size": size, "allocated_size": 10}
+        for device, pool, size in [(0, (0, 1), 80), (0, (0, 0), 300), (1, (0, 1), 500)]
+    ]
+    monkeypatch.setattr(CudaMeter, "__init__", lambda self, device: setattr(self, "_device", device))
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 100)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: reserved)
+    assert ReplayMeter(torch.device("cuda", 0)).peak_bytes() == peak
+
+
 @pytest.mark.gpu
 def test_memory_that_only_a_replay_uses_counts_in_the_peak():
     device, size = torch.device("cuda", 0), 2**28
