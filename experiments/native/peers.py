@@ -105,13 +105,12 @@ def build_peer(job: Job) -> Subject:
     model = job.transformers_model(torch.device("cpu") if kind == "offload" else device)
     module = WithLoss(model, own_loss=kind == "liger")
     features = [f"precision={precision}", "ZeRO-2 with AdamW on the CPU" if kind == "offload" else "fused AdamW"]
-    attention = None
+    attention, rows = None, job.arm.micro_batch or workload.batch_size
     if workload.documents == "isolated" and not job.arm.padded:
         require_packing(model)
     elif precision != "fp32":
         with suppress(Unsupported):  # other architectures may need their mask, and keep torch's choice of back end
-            shape = job.arm.micro_batch or workload.batch_size, workload.seq_len
-            attention = fastest_attention(job.spec, shape, torch.bfloat16, device)
+            attention = fastest_attention(job.spec, (rows, workload.seq_len), torch.bfloat16, device)
             _drop_causal_mask(model)
     if job.arm.checkpoint:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -122,7 +121,7 @@ def build_peer(job: Job) -> Subject:
     if kind in ("compile", "float8", "offload"):
         _compile_blocks(module)
     features.append({"graphs": "whole model, reduce-overhead", "liger": "Liger"}.get(kind, "blocks and loss compiled"))
-    records_at_once = kind == "graphs" and (job.arm.micro_batch or workload.batch_size) < workload.batch_size
+    records_at_once = kind == "graphs" and rows < workload.batch_size
     return Subject(
         Offload(job, module, attention) if kind == "offload" else Peer(job, module, precision != "fp32", attention),
         precision,
