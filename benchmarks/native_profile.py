@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from gpu_receipts.experiments import models
-from gpu_receipts.experiments.errors import InputError
-from gpu_receipts.experiments.meters import torch_device
-from gpu_receipts.experiments.run import compose
+from gpu_receipts.experiments.config.errors import InputError
+from gpu_receipts.experiments.families import compose
+from gpu_receipts.experiments.worker.meters import torch_device
+from gpu_receipts.experiments.workload import models
 from gpu_receipts.optim import Batch, Llama, ModelSpec, StepOptions, TrainStep, Unsupported, tuned_options
 from gpu_receipts.optim.native.choose import device_seconds
 from gpu_receipts.optim.native.support import require_cuda

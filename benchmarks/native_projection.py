@@ -16,14 +16,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from gpu_receipts.experiments.config import TrainingConfig
+from gpu_receipts.experiments.config.settings import TrainingConfig
 from gpu_receipts.experiments.families import parse_config
-from gpu_receipts.experiments.job import Job
-from gpu_receipts.experiments.measure import Training
+from gpu_receipts.experiments.harness.training import TrainingBench
 from gpu_receipts.experiments.native.runner import build
-from gpu_receipts.experiments.reference import write_weights
-from gpu_receipts.experiments.replay import config_of
-from gpu_receipts.experiments.training import TrainingBench
+from gpu_receipts.experiments.reproduce.replay import config_of
+from gpu_receipts.experiments.worker.job import Job
+from gpu_receipts.experiments.worker.measure import Training
+from gpu_receipts.experiments.worker.reference import write_weights
 from gpu_receipts.receipts.verify import load
 
 

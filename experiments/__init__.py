@@ -1,1 +1,1 @@
-"""The command line, workloads, the measuring harness and one runner per family."""
+"""Everything that measures. docs/architecture.md says what each package holds and which process it runs in."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|API_?KEY|ACCESS_KEY|_KEY$|AUTH", re.IGNORECASE)
+PLACEHOLDER = re.compile(r"<(path|secret|url|address|host|user)>")
 _ROOT = r"(?:[A-Za-z]:[\\/]|\\\\|~[\w.-]*/|\.\.?/|/)"
 _REST = r"[^\s'\",;)]*"
 _EXTENSION = r"\.[a-z]{1,11}(?![\w-])"

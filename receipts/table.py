@@ -63,6 +63,10 @@ def show(*parts: RenderableType) -> None:
             console.print(part, soft_wrap=isinstance(part, Text) and not console.is_terminal)
 
 
+def complain(message: object) -> None:
+    print(f"gpu-receipts: {printable(message)}", file=sys.stderr)
+
+
 def warnings(receipt: Receipt) -> list[str]:
     """The recorded warnings, and those that follow from the figures."""
     found = list(receipt.warnings)

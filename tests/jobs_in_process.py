@@ -1,9 +1,9 @@
 """A worker's job without the worker, which saves each test the seconds that a process spends on imports."""
 
-from gpu_receipts.experiments.job import Job
-from gpu_receipts.experiments.reference import run_reference
-from gpu_receipts.experiments.run import compose
-from gpu_receipts.experiments.training import TrainingBench
+from gpu_receipts.experiments.families import compose
+from gpu_receipts.experiments.harness.training import TrainingBench
+from gpu_receipts.experiments.worker.job import Job
+from gpu_receipts.experiments.worker.reference import run_reference
 
 
 def prepared_job(folder, *overrides):

@@ -1,6 +1,6 @@
 """Outside programs as arms."""
 
-from ..families import Family
+from ..harness.bench import Family
 from .bench import CommandBench
 from .settings import CommandConfig
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from ...receipts import store
 from ...receipts.outputs import judge_outputs
 from ...receipts.schema import Arm, Device, Gate, Parity, Receipt
-from .. import nvidia
-from ..harness import Bench, Run, Turn
-from ..progress import Report
+from ..harness.bench import Bench, Run, Turn
+from ..harness.progress import Report
+from ..machine import nvidia
 from . import evidence, sharing
 from .launch import check_program, command_of
 from .lines import ProtocolError

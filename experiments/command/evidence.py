@@ -10,7 +10,7 @@ from pathlib import Path
 import regex
 
 from ...receipts.schema import MAX_WORDS, Data
-from ..errors import InputError
+from ..config.errors import InputError
 from .lines import ProtocolError
 
 MAX_FILES = 100_000

@@ -7,9 +7,12 @@ import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from .settings import CommandConfig
+from ..config.errors import InputError
+
+if TYPE_CHECKING:
+    from .settings import CommandConfig
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")
@@ -25,7 +28,7 @@ class Launch:
     output_files: list[Path]
 
 
-def command_of(config: CommandConfig, name: str, scratch: str = "{scratch}") -> Launch:
+def command_of(config: "CommandConfig", name: str, scratch: str = "{scratch}") -> Launch:
     """Raises InputError for a placeholder that has no value."""
     arm = config.arm[name]
     values = {"python": sys.executable, "examples": str(EXAMPLES), "scratch": scratch, "steps": str(config.steps)}
@@ -60,7 +63,7 @@ def command_of(config: CommandConfig, name: str, scratch: str = "{scratch}") -> 
     return Launch(argv, env, [Path(filled(path)) for path in arm.output_files or ()])
 
 
-def described(config: CommandConfig) -> list[str]:
+def described(config: "CommandConfig") -> list[str]:
     """One line for each arm, quoted as a shell would need it."""
     lines = []
     for name in config.arms:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..processes import Child, Ending, Supervisor
+from ..harness.processes import Child, Ending, Supervisor
 from .launch import Launch
 from .lines import ProtocolError
 

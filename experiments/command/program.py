@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from ...receipts.schema import Status
-from ..processes import Supervisor
-from ..progress import Report
+from ..harness.processes import Supervisor
+from ..harness.progress import Report
 from . import evidence
 from .launch import Launch, command_of
 from .lines import ProtocolError, from_json, from_pattern

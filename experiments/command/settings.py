@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ..config import ArmConfig, Config, Name, Positive, Protocol, Section, Size
-from ..errors import InputError
+from ..config.errors import InputError
+from ..config.settings import ArmConfig, Config, Name, Positive, Protocol, Section, Size
 from . import sharing
+from .launch import described
 from .lines import compiled
 
 BUILT_IN = ("python", "examples", "scratch", "steps")
@@ -118,6 +119,12 @@ class CommandConfig(Config[CommandArm]):
     def steps(self) -> int:
         """The fewest that a program must do."""
         return self.protocol.warmup_steps + self.protocol.passes * (self.steps_per_pass or 1)
+
+    def files(self) -> list[str | None]:
+        return list(self.inputs.values())
+
+    def commands(self) -> list[str]:
+        return described(self)
 
     def stored(self) -> dict[str, Any]:
         config = super().stored()

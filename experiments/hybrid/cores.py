@@ -4,9 +4,9 @@ import os
 from typing import Literal
 
 from ...optim.errors import Unsupported
-from ..cores import physical_cores
-from ..job import Job
-from . import HybridConfig, OpenCL
+from ..machine.cores import physical_cores
+from ..worker.job import Job
+from .settings import HybridConfig, OpenCL
 
 _ALLOWED: list[int] = []
 """One logical core of each physical core that the process had before it was first pinned."""

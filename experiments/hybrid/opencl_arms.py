@@ -19,8 +19,8 @@ from ...optim.opencl.trainer import OpenCLTrainer
 from ...optim.opencl.tuner import Finding, tune_trainer
 from ...optim.trainer import Trainer
 from ...receipts import schema
-from ..job import Job, Subject
-from ..meters import Meter
+from ..worker.job import Job, Subject
+from ..worker.meters import Meter
 from .cores import pin, settings_of
 
 

@@ -6,8 +6,8 @@ from ...optim.errors import Unsupported
 from ...optim.native.options import StepOptions
 from ...optim.native.step import TrainStep
 from ...optim.opencl.peers import best_cpu_micro_batch, cpu_options, cuda_options
-from ..job import Job, Subject
-from ..meters import meter_for, torch_device
+from ..worker.job import Job, Subject
+from ..worker.meters import meter_for, torch_device
 from .cores import pin, settings_of
 
 

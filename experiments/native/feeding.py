@@ -12,8 +12,8 @@ from ...optim.batch import Batch
 from ...optim.errors import Unsupported
 from ...optim.native.choose import attention_backend
 from ...optim.native.loss import cross_entropy
-from ..errors import first_line
-from ..job import Job
+from ..config.errors import first_line
+from ..worker.job import Job
 from .padding import padded_rows
 
 

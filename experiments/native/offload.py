@@ -13,9 +13,9 @@ from ...optim.batch import Batch
 from ...optim.errors import Unsupported
 from ...optim.native.optimizer import decay_groups
 from ...optim.trainer import Trainer
-from ..errors import first_line
-from ..evidence import LazyTensors
-from ..job import Job
+from ..config.errors import first_line
+from ..worker.evidence import LazyTensors
+from ..worker.job import Job
 from .feeding import MicroBatches, WithLoss, optional
 
 # DeepSpeed's default of 5e8 elements is a gigabyte of GPU memory for each of two buckets, and one GPU reduces nothing.

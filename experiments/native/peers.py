@@ -17,12 +17,12 @@ from ...optim.native.networks import named_parameters, require_packing
 from ...optim.native.optimizer import decay_groups
 from ...optim.native.options import Precision
 from ...optim.trainer import Trainer
-from ..job import Job, Subject
-from ..meters import ReplayMeter, meter_for
-from . import FIXED_PRECISIONS
+from ..worker.job import Job, Subject
+from ..worker.meters import ReplayMeter, meter_for
 from .feeding import MicroBatches, WithLoss, optional
 from .offload import Offload
 from .runner import details
+from .settings import FIXED_PRECISIONS
 
 
 class Peer(Trainer):

@@ -14,10 +14,10 @@ from ...optim.native import support
 from ...optim.native.options import StepOptions
 from ...optim.native.step import TrainStep
 from ...optim.native.tuned import tuned_options
-from ..job import Job, Subject
-from ..meters import meter_for
-from . import NativeArm
+from ..worker.job import Job, Subject
+from ..worker.meters import meter_for
 from .padding import padded_rows
+from .settings import NativeArm
 
 
 class PaddedStep(TrainStep):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -13,16 +12,18 @@ from ...optim.errors import Unsupported
 from ...optim.spec import ModelSpec
 from ...receipts.derive import derive
 from ...receipts.schema import Arm
-from ..errors import InputError
-from ..harness import Run, Turn
-from ..messages import Result, Task
-from ..progress import Report
-from ..training import TrainingBench
-from . import PipelineConfig, pulse
+from ..config.errors import InputError
+from ..harness.bench import Run, Turn
+from ..harness.progress import Report
+from ..harness.training import TrainingBench
+from ..machine.drivers import Findings
+from ..worker.messages import Result, Task
+from . import pulse
 from .agents import JOIN_SECONDS, Agents, Lost, TorchrunAgents, launched_together
 from .gains import add_gains, check_projections, summary
 from .pictures import write_timelines
 from .placement import Machine, Seat, environment, require_room, seats, this_machine
+from .settings import PipelineConfig
 
 # How long an agent waits for another's outcome, beyond the time limit that the other is under.
 GRACE_SECONDS = 30
@@ -41,6 +42,7 @@ class _Alarm(Exception):
 
 class PipelineBench(TrainingBench):
     config: PipelineConfig
+    runner = "gpu_receipts.experiments.pipeline.runner:build"
 
     def __init__(self, config: PipelineConfig) -> None:
         super().__init__(config)
@@ -52,6 +54,7 @@ class PipelineBench(TrainingBench):
         ranks, count = config.pipeline.ranks, self._agents.count
         if ranks % count:
             raise InputError(f"pipeline.ranks is {ranks}, which torchrun's {count} processes cannot share equally")
+        self.device = "cpu" if config.device == "cpu" else None
         self.writes = self._agents.index == 0
         self._mine = range(self._agents.index * ranks // count, (self._agents.index + 1) * ranks // count)
         self._seats: list[Seat] = []
@@ -90,6 +93,14 @@ class PipelineBench(TrainingBench):
 
     def ranks(self, name: str) -> Sequence[Mapping[str, str]]:
         return [environment(seat) for seat in self._launching]
+
+    def who(self, name: str, index: int) -> str | None:
+        """Under torchrun, the processes that start here are not all the ranks."""
+        return (
+            None
+            if name not in self.config.arm or self.config.arm[name].engine == "single"
+            else f"rank {self._mine[index]}"
+        )
 
     def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
         if not self._untimed(turn.name):
@@ -166,23 +177,12 @@ class PipelineBench(TrainingBench):
         if self._launching:
             with contextlib.suppress(_Alarm):
                 passes = 1 if self._untimed(name) else passes
-                outcome.result = self._named(super()._launch(run, task, name, listening, micro_batch, passes), single)
+                outcome.result = super()._launch(run, task, name, listening, micro_batch, passes)
             if outcome.result and outcome.result.status != "ok":
                 self._agents.raise_alarm(topic)
             if not single:
                 outcome.pulses = [pulse.read(folder, rank) for rank in self._mine]
         return self._agreed(topic, outcome, max(protocol.timeout_s - (time.monotonic() - start), 0))
-
-    def _named(self, result: Result, single: bool) -> Result:
-        """The harness numbers the processes that it started from 0, and under torchrun those are not all ranks."""
-        if self._agents.count == 1 or single or result.status not in ("failed", "oom") or not result.reason:
-            return result
-
-        def renumbered(found: re.Match[str]) -> str:
-            return f"{found[1]}rank {self._mine[int(found[2] or 0)]}"
-
-        reason, replaced = re.subn(r"(^|; )(?:the worker|rank (\d+))(?=:| was | exited )", renumbered, result.reason)
-        return result.model_copy(update={"reason": reason if replaced else f"rank {self._mine[0]}: {reason}"})
 
     def _agreed(self, topic: str, mine: Outcome, remaining_s: float) -> Result:
         """The same result on every agent: the first failure, with its cause if the ranks hung, or else rank 0's."""
@@ -196,9 +196,22 @@ class PipelineBench(TrainingBench):
             return Result(status="failed", reason="torchrun's store did not answer")
         result = next((result for result in results if result.status != "ok"), results[0])
         pulses = [found for outcome in outcomes for found in outcome.pulses]
-        timed_out = (result.reason or "").startswith("timed out")
-        if result.status == "failed" and (timed_out or any(found.gave_up for found in pulses)):
+        if result.status == "failed" and (result.timed_out or any(found.gave_up for found in pulses)):
             cause = pulse.diagnose(pulses)
-            result.reason = f"{cause}; {result.reason}" if cause and timed_out else cause or result.reason
+            result.reason = f"{cause}; {result.reason}" if cause and result.timed_out else cause or result.reason
         result.devices = [device for each in results for device in each.devices]  # machines may differ
         return result
+
+
+def check_arms(config: PipelineConfig) -> Findings:
+    from ...optim.pipeline.deepspeed_engine import import_deepspeed
+
+    seat = seats(config, [this_machine(look_for_gpus=True)])[0]
+
+    def require(name: str) -> None:
+        if config.arm[name].engine != "single":
+            require_room(config, seat)
+        if config.arm[name].engine == "deepspeed":
+            import_deepspeed()
+
+    return Findings.of_arms(config.arms, require)

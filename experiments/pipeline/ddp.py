@@ -12,7 +12,7 @@ from ...optim.batch import Batch
 from ...optim.native.options import StepOptions
 from ...optim.pipeline.stage import Attention, Stage, optimizer_for, require, split
 from ...optim.trainer import Trainer
-from ..job import Job
+from ..worker.job import Job
 
 
 class DataParallel(Trainer):

@@ -9,10 +9,10 @@ from ...optim.pipeline.activations import peak_activation_bytes
 from ...optim.pipeline.plan import ideal_bubble, require_micro_batches
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.timeline import Span, busy_seconds, with_transfers
-from ..job import Job
-from ..meters import Meter
-from . import PipelineConfig
+from ..worker.job import Job
+from ..worker.meters import Meter
 from .group import Group
+from .settings import PipelineConfig
 
 TRACED_STEPS = 3
 

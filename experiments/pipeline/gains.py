@@ -6,7 +6,7 @@ from typing import Any
 from ...receipts import stats
 from ...receipts.derive import ranked
 from ...receipts.schema import Arm, Receipt
-from . import PipelineArm
+from .settings import PipelineArm
 
 
 def add_gains(receipt: Receipt, settings: Mapping[str, PipelineArm]) -> None:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from ...optim.pipeline.graphed import idle_pool_bytes
 from ...optim.pipeline.link import check_link
-from ..job import Job
-from ..meters import Meter, meter_for
+from ..worker.job import Job
+from ..worker.meters import Meter, meter_for
 from .placement import SEAT_VARIABLE, Seat
 from .watch import Watch
 

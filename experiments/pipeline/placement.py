@@ -10,8 +10,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ...optim.errors import Unsupported
-from ..cores import physical_cores
-from . import PipelineConfig
+from ..machine.cores import physical_cores
+from .settings import PipelineConfig
 
 SEAT_VARIABLE = "GPU_RECEIPTS_SEAT"
 

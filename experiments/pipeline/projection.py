@@ -10,8 +10,8 @@ from ...optim.pipeline.balance import FORMULA, balance, step_seconds
 from ...optim.pipeline.costs import Costs, measure_costs
 from ...optim.pipeline.link import Link
 from ...optim.pipeline.plan import SCHEDULES, Plan, possible_plans
-from ..job import Job
-from . import PipelineConfig
+from ..worker.job import Job
+from .settings import PipelineConfig
 
 
 def project(job: Job, config: PipelineConfig, options: StepOptions, device_name: str) -> dict[str, Any]:

@@ -22,13 +22,13 @@ from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.torch_engine import TorchPipeline
 from ...optim.pipeline.tune import short_list, trial_seconds, winner
 from ...optim.trainer import Trainer
-from ..job import Job, Subject
-from ..meters import meter_for
-from . import PipelineArm, PipelineConfig
+from ..worker.job import Job, Subject
+from ..worker.meters import meter_for
 from .explain import explain
 from .group import Group, RankMeter, take_seat
 from .placement import Seat
 from .projection import project
+from .settings import PipelineArm, PipelineConfig
 from .watch import Watch, Watched
 
 Facts = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..errors import Unsupported
+from ..errors import NeedsCuda, Unsupported
 from .options import Precision, StepOptions
 
 
@@ -35,7 +35,7 @@ def holds(check: Callable[..., None], *arguments: object) -> bool:
 
 def require_cuda(what: str, device: torch.device) -> None:
     if device.type != "cuda":
-        raise Unsupported(f"{what} needs a CUDA GPU, and the device is the {device.type.upper()}")
+        raise NeedsCuda(f"{what} needs a CUDA GPU, and the device is the {device.type.upper()}")
 
 
 def require_precision(precision: Precision, device: torch.device) -> None:

@@ -5,8 +5,7 @@ import pytest
 from support import small_model
 
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.families import parse_config
-from gpu_receipts.experiments.run import compose
+from gpu_receipts.experiments.families import compose, parse_config
 
 
 def options(group):

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs_in_process import prepared_job
 
-from gpu_receipts.experiments import reference as reference_module
-from gpu_receipts.experiments.evidence import fixed_gradients, sketch
-from gpu_receipts.experiments.measure import Training, _of_all_ranks, gather_evidence
-from gpu_receipts.experiments.meters import Meter
-from gpu_receipts.experiments.timing import Timer
+from gpu_receipts.experiments.worker import reference as reference_module
+from gpu_receipts.experiments.worker.evidence import fixed_gradients, sketch
+from gpu_receipts.experiments.worker.measure import Training, _of_all_ranks, gather_evidence
+from gpu_receipts.experiments.worker.meters import Meter
+from gpu_receipts.experiments.worker.timing import Timer
 from gpu_receipts.optim import StepOptions, TrainStep, layers
 from gpu_receipts.optim.batch import IGNORE
 from gpu_receipts.receipts.parity import TOLERANCES, judge

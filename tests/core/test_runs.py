@@ -12,8 +12,8 @@ import psutil
 import pytest
 from support import QUICK, cli, command, only_receipt, small_model, user_environment
 
-from gpu_receipts.experiments.processes import Command, Supervisor
-from gpu_receipts.experiments.training import _outcome
+from gpu_receipts.experiments.harness.processes import Command, Supervisor
+from gpu_receipts.experiments.harness.training import _outcome
 
 SECRET = "not-a-real-token-0123456789"
 SENTENCE = "A private sentence that must stay out of receipts.\n"

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_receipts.experiments.harness import turns
-from gpu_receipts.experiments.peaks import peak_flops
-from gpu_receipts.experiments.run import compose
-from gpu_receipts.experiments.timing import Timer
+from gpu_receipts.experiments.families import compose
+from gpu_receipts.experiments.harness.experiment import turns
+from gpu_receipts.experiments.machine.peaks import peak_flops
+from gpu_receipts.experiments.worker.timing import Timer
 from gpu_receipts.receipts import stats
 from gpu_receipts.receipts.schema import Arm, Sample
 

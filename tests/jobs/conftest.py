@@ -4,9 +4,9 @@ from dataclasses import dataclass
 import pytest
 from jobs.simulation import Workers
 
-from gpu_receipts.experiments import conditions, environment
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.training import TrainingBench
+from gpu_receipts.experiments.harness.training import TrainingBench
+from gpu_receipts.experiments.machine import conditions, environment
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpu_receipts.experiments.messages import Result
+from gpu_receipts.experiments.worker.messages import Result
 from gpu_receipts.receipts import store
 from gpu_receipts.receipts.derive import derive
 from gpu_receipts.receipts.schema import Arm, Device, Environment, Evidence, Model, Parity, Receipt, Sample

@@ -8,9 +8,9 @@ import pynvml
 import pytest
 from jobs.simulation import SMALL, receipts
 
-from gpu_receipts.experiments import conditions, nvidia
-from gpu_receipts.experiments.claims import Claim
-from gpu_receipts.experiments.conditions import Watch
+from gpu_receipts.experiments.machine import conditions, nvidia
+from gpu_receipts.experiments.machine.claims import Claim
+from gpu_receipts.experiments.machine.conditions import Watch
 
 RUN = ("run", *SMALL, "arms=[eager,bf16]")
 

@@ -3,9 +3,9 @@ import sys
 import pytest
 import torch
 
-from gpu_receipts.experiments import doctor, probe
-from gpu_receipts.experiments.listing import options
-from gpu_receipts.experiments.probe import Findings, Found, every_arm
+from gpu_receipts.experiments.cli import doctor, probe
+from gpu_receipts.experiments.cli.listing import options
+from gpu_receipts.experiments.cli.probe import Findings, Found, every_arm
 from gpu_receipts.receipts import table
 
 RADEON = Found(name="gfx1036", kind="gpu", limits="0.5 GiB")

@@ -9,8 +9,8 @@ import pytest
 import submitit
 from jobs.simulation import SMALL, receipts
 
-from gpu_receipts.experiments.composing import compose
-from gpu_receipts.experiments.sweep_launch import Task
+from gpu_receipts.experiments.families import compose
+from gpu_receipts.experiments.sweep.launch import Task
 from gpu_receipts.receipts.schema import SweepJob
 
 PROGRAM = """

@@ -7,13 +7,13 @@ import pytest
 from jobs.simulation import SMALL, arm, receipt, receipts, resealed, saved
 from jobs_in_process import prepared_job
 
-from gpu_receipts.experiments import stand_ins
-from gpu_receipts.experiments.composing import compose
-from gpu_receipts.experiments.errors import InputError
+from gpu_receipts.experiments.cli.listing import options
+from gpu_receipts.experiments.cli.probe import Findings, Found
+from gpu_receipts.experiments.config.errors import InputError
+from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.hybrid import device_name
-from gpu_receipts.experiments.listing import options
-from gpu_receipts.experiments.probe import Findings, Found
-from gpu_receipts.experiments.replay import as_stored, config_of
+from gpu_receipts.experiments.reproduce import stand_ins
+from gpu_receipts.experiments.reproduce.replay import as_stored, config_of
 from gpu_receipts.receipts import store
 from gpu_receipts.receipts.schema import Device, Environment, Receipt
 from gpu_receipts.receipts.verify import load

@@ -13,9 +13,10 @@ from jobs.simulation import EVIDENCE, HOSTILE, SMALL, arm, receipt, receipts, sa
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from gpu_receipts.experiments import trackers, tracking
-from gpu_receipts.experiments.config import Tracker
-from gpu_receipts.experiments.processes import Ending
+from gpu_receipts.experiments.config.settings import Tracker
+from gpu_receipts.experiments.harness.processes import Ending
+from gpu_receipts.experiments.tracking import track as tracking
+from gpu_receipts.experiments.tracking import trackers
 from gpu_receipts.receipts.schema import SweepJob
 
 BLOCK = 32768

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from jobs_in_process import prepared_job
 from support import cli, only_receipt
 
-from gpu_receipts.experiments.measure import measure
-from gpu_receipts.experiments.meters import CudaMeter, ReplayMeter
+from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.native import NativeBench, runner
 from gpu_receipts.experiments.native.padding import padded_rows
-from gpu_receipts.experiments.run import compose
+from gpu_receipts.experiments.worker.measure import measure
+from gpu_receipts.experiments.worker.meters import CudaMeter, ReplayMeter
 from gpu_receipts.optim import Batch, Unsupported
 
 SMALL = "protocol=quick", "protocol.passes=1", "workload.batch_size=2", "model.shape.num_hidden_layers=1"

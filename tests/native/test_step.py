@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import relative_error, small_model, worst_error
 
-from gpu_receipts.experiments.reference import Reference
+from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, StepOptions, TrainStep, Unsupported, tuned_options
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

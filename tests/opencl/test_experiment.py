@@ -10,13 +10,13 @@ from opencl.rig import device, random_weights
 from safetensors.torch import save_file
 from support import QUICK, cli, only_receipt
 
-from gpu_receipts.experiments import cores as topology
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.composing import compose
-from gpu_receipts.experiments.errors import InputError
+from gpu_receipts.experiments.config.errors import InputError
+from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.hybrid import HybridBench, cores
 from gpu_receipts.experiments.hybrid.runner import build
-from gpu_receipts.experiments.job import Job
+from gpu_receipts.experiments.machine import cores as topology
+from gpu_receipts.experiments.worker.job import Job
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.opencl import tuner
 from gpu_receipts.optim.opencl.devices import RADEON_610M

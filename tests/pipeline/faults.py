@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gpu_receipts.experiments import measure
 from gpu_receipts.experiments.pipeline import group, runner
+from gpu_receipts.experiments.worker import measure
 
 PATIENCE = 4
 

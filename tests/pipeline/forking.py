@@ -12,8 +12,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from gpu_receipts.experiments import processes
 from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.harness import processes
 
 PRELOADED = [
     "gpu_receipts.experiments.measure",

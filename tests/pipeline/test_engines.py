@@ -10,10 +10,10 @@ from pipeline import forking, scenarios
 from pipeline.scenarios import CASES, COUNTS, LAYERS, LR, SETTINGS, Case, batch_of, copies, training_batches
 from support import small_model, user_environment, worst_error
 
-from gpu_receipts.experiments import processes
+from gpu_receipts.experiments.harness import processes
+from gpu_receipts.experiments.harness.processes import Command, Supervisor
 from gpu_receipts.experiments.pipeline.placement import Seat, environment
-from gpu_receipts.experiments.processes import Command, Supervisor
-from gpu_receipts.experiments.reference import Reference
+from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim.pipeline.order import task_order
 from gpu_receipts.optim.pipeline.plan import Plan
 from gpu_receipts.optim.pipeline.timeline import Span, with_transfers

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import small_model, worst_error
 
-from gpu_receipts.experiments.reference import Reference
+from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, StepOptions
 from gpu_receipts.optim.pipeline.stage import Stage, split
 

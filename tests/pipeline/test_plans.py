@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from jobs.simulation import arm, receipt
 
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.harness import Run
+from gpu_receipts.experiments.families import compose
+from gpu_receipts.experiments.harness.experiment import Run
+from gpu_receipts.experiments.harness.progress import Progress
 from gpu_receipts.experiments.pipeline.bench import PipelineBench
 from gpu_receipts.experiments.pipeline.placement import Machine, environment, require_room, seats
 from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
-from gpu_receipts.experiments.progress import Progress
-from gpu_receipts.experiments.run import compose
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.pipeline.balance import balance, step_seconds
 from gpu_receipts.optim.pipeline.costs import Cost, Costs

@@ -13,9 +13,9 @@ from jobs.test_trackers import records
 from pipeline import forking
 from support import only_receipt, user_environment
 
-from gpu_receipts.experiments import processes
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.environment import cores
+from gpu_receipts.experiments.harness import processes
+from gpu_receipts.experiments.machine.cores import cores
 from gpu_receipts.optim.pipeline.tune import winner
 from gpu_receipts.receipts.verify import load
 

@@ -1,0 +1,19 @@
+"""`gpu-receipts report`: receipts as a page, a document, a spreadsheet or a picture."""
+
+from argparse import Namespace
+
+from ...receipts.report.collect import collect
+from ...receipts.report.output import write, writer
+from ...receipts.table import complain, printable
+
+
+def main(arguments: Namespace) -> int:
+    render = writer(arguments.out)
+    found = collect(arguments.receipts)
+    for file, why in found.left_out:
+        complain(f"{file}: {why}")
+    if found.receipts:
+        write(arguments.out, render(found))
+        left_out = f", {len(found.left_out):,} left out" * bool(found.left_out)
+        print(printable(f"Report: {arguments.out} (receipts: {len(found.receipts):,}{left_out})"))
+    return found.status

@@ -1,0 +1,78 @@
+"""`gpu-receipts run`: Hydra composes the config and keeps its flags; the harness does the rest."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from ...receipts import table
+from ..config.composing import CONFIGS, idle_overrides, require_folder, resolved, short_errors
+from ..config.errors import InputError
+from ..families import bench_for, parse_config
+from ..harness.experiment import succeeded
+from ..harness.progress import Progress
+from .measuring import conduct, measure
+
+
+def run(argv: Sequence[str]) -> int:
+    flags = argparse.ArgumentParser(prog="gpu-receipts run", add_help=False, allow_abbrev=False)
+    flags.add_argument("-m", "--multirun", action="store_true")
+    flags.add_argument("--dry-run", action="store_true")
+    flags.add_argument("--fresh", action="store_true")
+    flags.add_argument("--config-dir", "-cd")
+    ours, rest = flags.parse_known_args(argv)
+    if ours.multirun and not {"-h", "--help"} & {*rest}:
+        from ..sweep.sweep import sweep
+
+        if stray := [word for word in rest if word.startswith("-")]:
+            raise InputError(f"{stray[0]} does not go with -m, which takes --dry-run, --fresh and --config-dir")
+        return sweep(rest, ours.config_dir, ours.dry_run, ours.fresh, conduct)
+    if ours.fresh:
+        raise InputError("--fresh starts a sweep again, so it needs -m; a single run is always fresh")
+    if ours.config_dir:
+        require_folder(ours.config_dir)
+    return _single([*rest, *(["--config-dir", ours.config_dir] if ours.config_dir else [])], ours.dry_run)
+
+
+def _single(argv: list[str], dry_run: bool) -> int:
+    outcomes: list[int | Exception] = [0]
+
+    @hydra.main(f"pkg://{CONFIGS}", "config", version_base="1.3")
+    def job(composed: DictConfig) -> None:
+        try:
+            outcomes.append(_job(composed, dry_run))
+        except Exception as error:  # Hydra would print every override above it, paths and all
+            outcomes.append(error)
+
+    before, sys.argv = sys.argv, ["gpu-receipts run", *argv]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a traceback and exit with 1
+    try:
+        with short_errors():
+            job()
+            if isinstance(outcome := outcomes[-1], Exception):
+                raise outcome
+    finally:
+        sys.argv = before
+    return outcome
+
+
+def _job(composed: DictConfig, dry_run: bool) -> int:
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        raise InputError("hydra.mode asks for a sweep; add -m")
+    overrides = HydraConfig.get().overrides
+    # Hydra ignores a launcher in a single run, which would then measure a cluster's login node.
+    if launchers := [word for word in overrides.hydra if word.startswith("hydra/launcher=submitit")]:
+        raise InputError(f"{launchers[0]} launches only sweeps; add -m, even for one job")
+    config = parse_config(values := resolved(composed))
+    for message in idle_overrides(values, overrides.task).values():
+        Progress().say(f"Warning: {message}.")
+    if not dry_run:
+        return 0 if succeeded(measure(config)) else 1
+    bench_for(config)
+    table.show(table.line(f"The config is valid. It would run: {', '.join(config.arms)}"))
+    return 0

@@ -1,0 +1,1 @@
+"""Typed settings, how they are composed, and the error for bad ones."""

@@ -1,0 +1,43 @@
+"""The hybrid family's arms and config."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ..config.settings import Name, Section, Size, TrainingArm, TrainingConfig
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class HybridArm(TrainingArm):
+    runs_on: Literal["opencl", "both", "cpu", "cuda"] = "opencl"
+    """`cpu` and `cuda` are torch."""
+    rung: Literal["naive", "resident", "tiled-matmul", "tiled-attention", "fused"] | None = None
+    share: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = None
+    """The device's fraction of the layers and of the output layer. By default it is measured."""
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.rung and self.runs_on != "opencl":
+            raise ValueError(f"rung needs runs_on=opencl, found {self.runs_on}")
+        if self.share and self.runs_on != "both":
+            raise ValueError(f"share needs runs_on=both, found {self.runs_on}")
+        return self
+
+
+class OpenCL(Section):
+    device: Name = "auto"
+    tiles: Literal["auto", "cpu", "gpu", "nvidia", "gfx1036"] = "auto"
+    limits: Literal["radeon-610m"] | None = None
+    tune_seconds: Annotated[float, Field(ge=0)] = 0
+    cores_each: Size | None = None
+
+
+class HybridConfig(TrainingConfig[HybridArm]):
+    opencl: OpenCL = OpenCL()
+
+    @model_validator(mode="after")
+    def _tuning_ends_in_time(self) -> Self:
+        if self.opencl.tune_seconds >= self.protocol.timeout_s:
+            raise ValueError(f"opencl.tune_seconds must be under protocol.timeout_s, {self.protocol.timeout_s:g}")
+        return self

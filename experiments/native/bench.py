@@ -1,0 +1,50 @@
+"""The native family's bench, and which of its arms can run here."""
+
+from ...optim.native.options import StepOptions
+from ..harness.training import TrainingBench
+from ..machine.drivers import Findings
+from .settings import FIXED_PRECISIONS, NativeConfig
+
+PEER_PACKAGES = {
+    "liger": ("liger_kernel.transformers", "liger-kernel"),
+    "float8": ("torchao.float8", "torchao"),
+    "offload": ("deepspeed", "deepspeed ninja"),
+}
+
+
+class NativeBench(TrainingBench):
+    runner = "gpu_receipts.experiments.native.runner:build"
+
+    def __init__(self, config: NativeConfig) -> None:
+        super().__init__(config)
+        self.device = config.device
+
+    def limits(self) -> list[str]:
+        arms, whole = self.config.arm, (None, self.config.workload.batch_size)
+        pooled = [n for n in self.config.arms if arms[n].peer == "graphs" and arms[n].micro_batch not in whole]
+        return super().limits() + [
+            f"With several micro-batches, the peak memory of {name} counts its graphs' whole pool." for name in pooled
+        ]
+
+
+def check_arms(config: NativeConfig) -> Findings:
+    from ...optim.native import support
+    from ..worker.meters import torch_device
+    from .feeding import optional
+
+    device = torch_device("auto")
+
+    def require(name: str) -> None:
+        arm = config.arm[name]
+        if not arm.peer and not arm.tuned:
+            return support.require(StepOptions(**arm.switches()), device)
+        # `tuned` takes what the device offers, so it needs only the precision that it states.
+        support.require_precision(arm.precision or FIXED_PRECISIONS.get(arm.peer or "", "fp32"), device)
+        if arm.peer in ("graphs", "liger", "offload"):
+            support.require_cuda(f"the {arm.peer} peer", device)
+        if arm.peer or arm.precision == "fp8":
+            support.require_compiler(device)
+        if arm.peer in PEER_PACKAGES:
+            optional(*PEER_PACKAGES[arm.peer])
+
+    return Findings.of_arms(config.arms, require)

@@ -1,0 +1,110 @@
+"""The pipeline family's arms and config."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ...optim.errors import Unsupported
+from ...optim.pipeline.plan import Plan, Schedule, possible_plans, require_micro_batches
+from ..config.settings import Positive, Section, Size, TrainingArm, TrainingConfig
+
+MICRO_BATCHES, MAX_MICRO_BATCHES = 20, 1024
+# What `schedule=best` tries. GPipe is never faster than 1F1B and needs more memory, so it is only a last resort.
+CONTENDERS: tuple[Schedule, ...] = ("1f1b", "interleaved", "zero-bubble")
+
+Ranks = Annotated[int, Field(ge=2, le=64)]
+
+
+class PipelineArm(TrainingArm):
+    engine: Literal["torch", "deepspeed", "single", "ddp"] = "torch"
+    schedule: Schedule | Literal["best"] | None = None
+    """Default: 1f1b."""
+    partition: Literal["even", "balanced"] | list[Annotated[int, Field(ge=0)]] | None = None
+    """Layers in each stage. Default: even."""
+    kernels: bool | None = None
+    """The native family's optimizations for this device."""
+    graph: bool | None = None
+    """Whether those include CUDA graphs. Default: yes, on a GPU."""
+    checkpoint: bool | None = None
+
+    @property
+    def staged(self) -> bool:
+        return self.engine in ("torch", "deepspeed")
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        for broken, message in (
+            (not self.staged and (self.schedule or self.partition), f"{self.engine} has no schedule or partition"),
+            (self.engine == "deepspeed" and self.schedule not in (None, "1f1b"), "deepspeed runs only 1f1b"),
+            (self.engine == "ddp" and self.kernels, "the kernels bypass the gradient hooks that ddp needs"),
+            (self.graph and not self.kernels, "graph needs kernels=true"),
+            (self.schedule == "best" and isinstance(self.partition, list), "a list of layers needs a named schedule"),
+        ):
+            if broken:
+                raise ValueError(message)
+        return self
+
+
+class ProjectionSettings(Section):
+    devices: Annotated[list[Ranks], Field(max_length=8)]
+    link_gb_per_s: Positive
+    link_latency_us: Annotated[float, Field(ge=0)]
+
+
+class PipelineSettings(Section):
+    ranks: Ranks
+    micro_batches: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)] | None
+    precision: Literal["auto", "fp32", "bf16"]
+    cores_per_rank: Size | None
+    share_device: bool
+    link_timeout_s: Positive
+    stall_timeout_s: Positive
+    memory_sweep: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES)]], Field(max_length=16)]
+    projection: ProjectionSettings
+
+
+class PipelineConfig(TrainingConfig[PipelineArm]):
+    pipeline: PipelineSettings
+
+    @model_validator(mode="after")
+    def _splits(self) -> Self:
+        batch_size, count = self.workload.batch_size, self.pipeline.micro_batches
+        if count and batch_size % count:
+            fix = f"such as workload.batch_size={-(-batch_size // count) * count}"
+            raise ValueError(f"{count} micro-batches need a batch size that is a multiple of {count}, {fix}")
+        for name, arm in self.arm.items():
+            if arm.staged and isinstance(arm.micro_batch, int) and batch_size % arm.micro_batch:
+                raise ValueError(f"arm.{name}.micro_batch must divide workload.batch_size {batch_size}")
+            if isinstance(arm.partition, list):
+                try:
+                    ranks = Plan(arm.schedule or "1f1b", tuple(arm.partition)).ranks  # type: ignore[arg-type]
+                except ValueError as error:
+                    raise ValueError(f"arm.{name}.partition: {error}") from None
+                if ranks != self.pipeline.ranks:
+                    raise ValueError(f"arm.{name}.partition is for {ranks} ranks, not {self.pipeline.ranks}")
+        return self
+
+    @property
+    def shared_micro_batch(self) -> int:
+        """Sequences in a micro-batch, for every arm that states no size of its own."""
+        batch_size = self.workload.batch_size
+        counts = [count for count in range(2, MAX_MICRO_BATCHES + 1) if batch_size % count == 0]
+        default = max((count for count in counts if count <= MICRO_BATCHES), default=min(counts, default=1))
+        return batch_size // (self.pipeline.micro_batches or default)
+
+    def micro_batch_of(self, arm: PipelineArm) -> int:
+        return arm.micro_batch if isinstance(arm.micro_batch, int) else self.shared_micro_batch
+
+    def plans(self, arm: PipelineArm, layers: int, micro_batch: int) -> list[Plan]:
+        """What a staged arm may run, before any balancing. Raises Unsupported where that is nothing."""
+        ranks, count = self.pipeline.ranks, self.workload.batch_size // micro_batch
+        if arm.schedule == "best":
+            try:
+                return possible_plans(CONTENDERS, ranks, layers, count)
+            except Unsupported:
+                return possible_plans(("gpipe",), ranks, layers, count)
+        schedule = arm.schedule or "1f1b"
+        if isinstance(arm.partition, list):
+            require_micro_batches(schedule, ranks, count)
+            return [Plan(schedule, tuple(arm.partition))]
+        return possible_plans((schedule,), ranks, layers, count)

@@ -1,0 +1,1 @@
+"""A receipt or a published claim, run again."""

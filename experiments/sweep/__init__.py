@@ -1,0 +1,1 @@
+"""Many experiments from one command line."""

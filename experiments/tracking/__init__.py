@@ -1,0 +1,1 @@
+"""A finished receipt as a run in W&B or TensorBoard."""

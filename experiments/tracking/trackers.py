@@ -1,0 +1,132 @@
+"""One receipt as one run of an accelerate tracker."""
+
+import os
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...receipts import store, table
+from ...receipts.compare import flatten
+from ...receipts.report.markdown import arm_table
+from ...receipts.schema import Receipt
+from ..config.settings import Tracker
+
+
+def to_wandb(settings: Tracker, receipt: Receipt, path: Path, going_online: Callable[[], None]) -> str:
+    import wandb
+    from accelerate.tracking import WandBTracker
+
+    if os.environ.get("WANDB_MODE") == "disabled":
+        return "Nothing was logged, as WANDB_MODE is disabled."
+    offline = settings.mode == "offline" or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+    offline = offline or not wandb.login(prompt=False, verify=False)
+    if not offline:
+        going_online()
+    if settings.dir:
+        Path(settings.dir).expanduser().mkdir(parents=True, exist_ok=True)
+    # W&B gets what the receipt holds, and none of the host name, command line, code or console that it would add.
+    private = wandb.Settings(
+        host="gpu-receipts",
+        console="off",
+        disable_git=True,
+        disable_code=True,
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_disable_machine_info=True,
+        x_save_requirements=False,
+        init_timeout=min(15, settings.timeout_s / 2),
+    )
+    tracker = WandBTracker(
+        settings.project,
+        entity=settings.entity,
+        name=receipt.id,
+        group=receipt.sweep and receipt.sweep.id,
+        job_type=receipt.family,
+        dir=settings.dir and Path(settings.dir).expanduser(),
+        mode="offline" if offline else "online",
+        settings=private,
+    )
+    tracker.start()
+    run = tracker.tracker
+    tracker.store_init_configuration(receipt.config)
+    for step, values in curves(receipt).items():
+        tracker.log(values, step=step)
+    tracker.log_table("summary", table.columns(receipt), [table.cells(arm) for arm in receipt.arms])
+    run.summary.update(figures(receipt))
+    artifact = wandb.Artifact(receipt.id, type="receipt", metadata={"digest": receipt.digest})
+    artifact.add_file(str(path))
+    run.log_artifact(artifact)
+    note = advice("Logged offline. To upload", "wandb", "sync", Path(run.dir).parent) if offline else run.url
+    tracker.finish()
+    return note
+
+
+def to_tensorboard(settings: Tracker, receipt: Receipt, path: Path) -> str:
+    from accelerate.tracking import TensorBoardTracker
+    from accelerate.utils import is_tensorboard_available
+
+    if not is_tensorboard_available():
+        raise ImportError("it is not installed; run: pip install tensorboard")
+    folder = Path(settings.dir).expanduser() if settings.dir else path.parent / "tensorboard"
+    tracker = TensorBoardTracker(f"{receipt.sweep.id}/{receipt.id}" if receipt.sweep else receipt.id, folder)
+    tracker.start()
+    # accelerate's own call puts the config in a run apart from the figures, where the HParams view cannot pair them.
+    config = {key: v if isinstance(v, int | float) else str(v) for key, v in flatten(receipt.config).items()}
+    tracker.tracker.add_hparams(config, figures(receipt), run_name=".")
+    for step, values in curves(receipt).items():
+        tracker.log(values, step=step)
+    tracker.log({"summary": arm_table(receipt)}, step=0)
+    tracker.finish()
+    return advice("Logged. To look", "tensorboard", "--logdir", folder)
+
+
+def advice(what: str, *words: object) -> str:
+    return f"{what}: {shlex.join(map(str, words))}"
+
+
+def curves(receipt: Receipt) -> dict[int, dict[str, float]]:
+    """By step: each arm's loss at that training step, and its rate in that timed pass."""
+    series: dict[str, Any] = {"reference/loss": receipt.reference.losses} if receipt.reference else {}
+    for name, arm in zip(_keys(receipt), receipt.arms, strict=True):
+        series[f"loss/{name}"] = arm.parity.losses
+        series[f"{_rate(receipt)}/{name}"] = [sample.rate for sample in arm.samples]
+    steps: dict[int, dict[str, float]] = defaultdict(dict)
+    for key, values in series.items():
+        for step, value in enumerate(values, 1):
+            if value is not None:
+                steps[step][key] = value
+    return dict(sorted(steps.items()))
+
+
+def figures(receipt: Receipt) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for name, arm in zip(_keys(receipt), receipt.arms, strict=True):
+        low, high = arm.speedup_interval or (None, None)
+        values = {_rate(receipt): arm.rate, "speedup": arm.speedup, "speedup_low": low, "speedup_high": high}
+        values |= {"peak_memory_bytes": arm.peak_memory_bytes, "setup_seconds": arm.setup_seconds}
+        values |= {"parity_passed": arm.parity.passed, **(arm.stream.model_dump() if arm.stream else {})}
+        found |= {f"arm/{name}/{key}": float(value) for key, value in values.items() if value is not None}
+    return found
+
+
+def _rate(receipt: Receipt) -> str:
+    return "tokens_per_s" if receipt.unit == "tokens" else "rtfx"
+
+
+def _keys(receipt: Receipt) -> list[str]:
+    """Arms' names as parts of a metric's name, where a slash or a dot has a meaning."""
+    plain = [re.sub(r"[^\w-]", "_", arm.name) for arm in receipt.arms]
+    return [name if plain.count(name) == 1 else f"{name}-{at}" for at, name in enumerate(plain)]
+
+
+def log(settings: Tracker, path: Path, online: Path) -> str:
+    """Returns where the run went. The file `online` is made before anything goes to a server."""
+    from accelerate import PartialState
+
+    PartialState(cpu=True)  # its trackers refuse to start without one
+    if settings.name == "wandb":
+        return to_wandb(settings, store.read(path), path, online.touch)
+    return to_tensorboard(settings, store.read(path), path)

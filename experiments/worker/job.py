@@ -1,0 +1,112 @@
+"""What a worker hands a family's runner, and what it expects back."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from ...optim.batch import Batch
+from ...optim.spec import ModelSpec
+from ...optim.trainer import AdamWSettings, Trainer
+from ...receipts.schema import Precision
+from ..config.settings import TrainingConfig
+from ..workload import models
+from .evidence import LazyTensors
+from .meters import Meter, torch_device
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainingConfig[Any]
+    name: str
+    arm: Any
+    """This arm's settings, of the family's arm type. `micro_batch` is a number or None here, never `search`."""
+    folder: Path
+    """Scratch space, shared by the run's workers and removed after it."""
+    rank: int = 0
+    """Among the processes that were started for this arm on this machine."""
+    progress: Callable[[str], None] = lambda phase: None
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The config's torch device, made current, with `memory_limit_gib` in force."""
+        return torch_device(self.config.device, self.config.memory_limit_gib)
+
+    @property
+    def adamw(self) -> AdamWSettings:
+        workload = self.config.workload
+        beta1, beta2 = workload.betas
+        return AdamWSettings((beta1, beta2), workload.eps, workload.weight_decay, workload.max_grad_norm)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """The model's Transformers config."""
+        return json.loads((self.folder / "model.json").read_text(encoding="utf-8"))
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """Raises Unsupported where the compact model does not cover this model at this length."""
+        spec = ModelSpec.from_config(self.description)
+        spec.check_length(self.config.workload.seq_len)
+        return spec
+
+    @cached_property
+    def weights(self) -> LazyTensors:
+        """The initial weights, the same for every arm. Each is read from disk when it is asked for."""
+        file = safe_open(self.folder / "weights.safetensors", "pt")
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        return LazyTensors(shapes, file.get_tensor)
+
+    @cached_property
+    def head(self) -> str:
+        """The name of the output layer's weight, which is the embedding's where they are tied."""
+        return safe_open(self.folder / "weights.safetensors", "pt").metadata()["head"]
+
+    def transformers_model(self, device: torch.device) -> Any:
+        """A new Transformers model with the initial weights."""
+        with device:
+            model = models.build(self.description)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(self.weights[name])
+        for name, buffer in load_file(self.folder / "buffers.safetensors").items():
+            model.get_buffer(name).copy_(buffer)
+        return model
+
+    @cached_property
+    def _stream(self) -> tuple[Any, ...]:
+        return tuple(np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r")) for name in ("ids", "ends"))
+
+    def batch(self, step: int) -> Batch:
+        """The same for every arm. Past its end the stream starts again."""
+        workload, (stream, ends) = self.config.workload, self._stream
+        index = np.arange(step * workload.tokens_per_step, (step + 1) * workload.tokens_per_step) % len(stream)
+        shape = workload.batch_size, workload.seq_len
+        ids = torch.from_numpy(stream[index].reshape(shape))
+        if workload.documents == "concatenated":
+            return Batch.of(ids)
+        starts = ends[index - 1] | (index == 0)
+        return Batch.of(ids, document_ids=torch.from_numpy(starts.cumsum().reshape(shape)))
+
+
+@dataclass
+class Subject:
+    """An arm, built and ready to be measured."""
+
+    trainer: Trainer
+    precision: Precision
+    """Chooses the row of parity tolerances and the device's peak."""
+    meter: Meter
+    features: list[str] = field(default_factory=list)
+    confirm: Callable[[], None] = lambda: None
+    """Called after warm-up. Raises Unsupported if the arm's optimization did not take effect."""
+    details: Callable[[], dict[str, Any]] = dict
+    """Called on every rank after the timed passes, so it may run steps of its own. Returns JSON values."""
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
+    """For an arm of several ranks: every rank's value, in rank order, on every rank."""

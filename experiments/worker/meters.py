@@ -1,0 +1,98 @@
+"""What a worker reads off its device: its name, peak memory and energy."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import torch
+
+from ...optim.errors import Unsupported
+from ...receipts.schema import Device
+from ..machine.environment import cpu
+
+
+class Meter:
+    """Measures the host process. Subclass it for another kind of device."""
+
+    def __init__(self) -> None:
+        self.device = cpu()
+        """What the arm runs on."""
+        self.drivers: dict[str, str] = {}
+        self.memory_bytes: int | None = None
+        """The most that `peak_bytes` can be without the driver spilling to host memory."""
+
+    def reset_peak(self) -> None:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_bytes(self) -> int | None:
+        """Since `reset_peak`. On the host this is resident memory, libraries included, and needs Linux."""
+        with contextlib.suppress(OSError):
+            if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+                return int(found[1]) * 1024
+        return None
+
+    def joules(self) -> float | None:
+        """A running energy counter."""
+        return None
+
+
+class CudaMeter(Meter):
+    def __init__(self, device: torch.device) -> None:
+        self._device, properties = device, torch.cuda.get_device_properties(device)
+        self.memory_bytes = properties.total_memory
+        api = "hip" if torch.version.hip else "cuda"
+        self.device = Device(type="gpu", name=properties.name, api=api, memory_bytes=self.memory_bytes)
+        self.drivers = {api: str(torch.version.hip or torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        import pynvml
+
+        self._nvml, self._handle = pynvml, None
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self.drivers["nvidia"] = pynvml.nvmlSystemGetDriverVersion()
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._device)
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self._device)
+
+    def joules(self) -> float | None:
+        if self._handle is not None:
+            with contextlib.suppress(self._nvml.NVMLError):
+                return self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) / 1000
+        return None
+
+
+class ReplayMeter(CudaMeter):
+    """For CUDA graphs recorded before `reset_peak`. Their replays allocate nothing, so their pools are added."""
+
+    def peak_bytes(self) -> int:
+        idle = sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == self._device.index and any(segment["segment_pool_id"])
+        )
+        # A graph recorded later would count twice, and no peak exceeds what torch had reserved.
+        return min(super().peak_bytes() + idle, torch.cuda.max_memory_reserved(self._device))
+
+
+def meter_for(device: torch.device) -> Meter:
+    return CudaMeter(device) if device.type == "cuda" else Meter()
+
+
+def torch_device(name: str, memory_limit_gib: float | None = None) -> torch.device:
+    """The device that a config names, made current and capped."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        if memory_limit_gib:
+            raise Unsupported("memory_limit_gib caps GPU memory, and there is no CUDA GPU")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(name.partition(":")[2] or 0))
+    if device.index >= torch.cuda.device_count():
+        raise Unsupported(f"device={name}, but torch {torch.__version__} sees {torch.cuda.device_count()} CUDA GPUs")
+    torch.cuda.set_device(device)
+    if memory_limit_gib:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(memory_limit_gib * 2**30 / total, 1.0), device)
+    return device

@@ -1,0 +1,1 @@
+"""What every arm trains: models, data readers and the built-in stream."""

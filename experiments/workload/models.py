@@ -1,0 +1,93 @@
+"""Models and tokenizers through Transformers, which is imported only when needed and never runs remote code."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..config.errors import InputError, first_line
+from ..config.settings import ModelConfig, on_hub
+
+
+@contextmanager
+def _loading(key: str, source: str) -> Iterator[str]:
+    """Yields the source as Transformers takes it, and turns the many errors of a bad one into InputError."""
+    folder = Path(source).expanduser()
+    if not on_hub(source) and not folder.is_dir():
+        raise InputError(f"{key}: expected a folder or a hub name, and {source} is neither")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield source if on_hub(source) else str(folder)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        remote = "trust_remote_code" in str(error)
+        cause = "it needs its own remote code, which is never run" if remote else first_line(error)
+        raise InputError(f"{key}: cannot load {source}: {cause}") from error
+
+
+def describe(model: ModelConfig, seq_len: int) -> dict[str, Any]:
+    """The model's Transformers config as plain values, with dropout off: arms could not share its random masks."""
+    if model.shape is not None:
+        values = model.shape.model_dump(exclude_none=True)
+        rope = {"rope_type": "default", "rope_theta": values.pop("rope_theta")}
+        return {"model_type": "llama", **values, "rope_parameters": rope, "max_position_embeddings": seq_len}
+    assert model.source is not None
+    with _loading("model.source", model.source) as source:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"model.source: {model.source} is a {config.model_type}, not a causal language model")
+    text = config.get_text_config()
+    longest = getattr(text, "max_position_embeddings", None)
+    if longest and 0 < longest < seq_len and not getattr(text, "rope_parameters", None):
+        raise InputError(f"workload.seq_len is {seq_len}, and {model.source} has only {longest} positions")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model.source: {model.source} is quantized; name the model that it was made from")
+    return _for_training(config.to_dict()) | {"vocab_size": text.vocab_size}
+
+
+def _for_training(values: dict[str, Any]) -> dict[str, Any]:
+    """Without dropout, and without `*_implementation` keys, which can name code on the hub."""
+
+    def cleaned(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _for_training(value)
+        if key == "output_router_logits":  # every arm trains on cross-entropy alone
+            return False
+        return 0.0 if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", key) else value
+
+    kept = (key for key in values if not re.search("_implementation|^auto_map$|^quantization_config$", str(key)))
+    return {key: cleaned(str(key), values[key]) for key in kept}
+
+
+def build(description: dict[str, Any], pretrained: str | None = None) -> Any:
+    """An fp32 model in training mode, with weights from `pretrained` or from torch's generator."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**description)
+    if pretrained is None:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False).train()
+    with _loading("model.source", pretrained) as source:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"model.source: {pretrained} lacks {len(missing)} weights, such as {missing[0]}")
+    return model.train()
+
+
+def load_tokenizer(source: str) -> Any:
+    with _loading("data.tokenizer", source) as name:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what Transformers makes of a folder with only a config
+        raise InputError(f"data.tokenizer: {source} holds no tokenizer; name another, or use data.tokenizer=bytes")
+    return tokenizer
