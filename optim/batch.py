@@ -81,6 +81,11 @@ class Batch:
             self, ids=F.pad(self.ids, room), targets=F.pad(self.targets, room, value=IGNORE), positions=positions
         )
 
+    def rows(self, rows: slice) -> "Batch":
+        """Some of the sequences. The counts stay those of the whole batch."""
+        positions = None if self.positions is None else self.positions[rows]
+        return replace(self, ids=self.ids[rows], targets=self.targets[rows], positions=positions)
+
     def unpacked(self) -> "Batch":
         """The same training with one document in each row, padded to the longest."""
         if self.positions is None:

@@ -75,6 +75,12 @@ class ModelSpec:
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
 
+    @property
+    def outline(self) -> str:
+        """The sizes, for the key of a remembered choice."""
+        heads = f"{self.heads}/{self.kv_heads}x{self.head_dim}"
+        return f"layers={self.layers} hidden={self.hidden} ff={self.feed_forward} heads={heads} vocab={self.vocab}"
+
     def check_length(self, seq_len: int) -> None:
         if self.window is not None and seq_len > self.window:
             raise Unsupported(f"the compact model lacks sliding_window ({self.window}, under the length {seq_len})")

@@ -1,7 +1,5 @@
 """Builds a pipeline arm inside each of its workers."""
 
-import json
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,6 +19,7 @@ from ...optim.pipeline.stage import PLAIN, tuned_stage_options
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.torch_engine import TorchPipeline
 from ...optim.pipeline.tune import short_list, trial_seconds, winner
+from ...optim.race import decided
 from ...optim.trainer import Trainer
 from ..job import Job, Subject
 from ..meters import meter_for
@@ -116,27 +115,29 @@ def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject
 
 
 def _choose(job: Job, group: Group, options: StepOptions, make: Callable[[Plan], StagedTrainer], facts: Facts) -> Plan:
-    """The arm's plan. It is searched for once, so that every round measures the same one."""
+    """The arm's plan. Whether a search is remembered is rank 0's to say, so that all ranks search or none does."""
     config, arm = _settings(job)
     size = config.micro_batch_of(arm)
     plans, rebalance = config.plans(arm, job.spec.layers, size), arm.partition == "balanced"
     if len(plans) == 1 and not rebalance:
         return plans[0]
-    path = job.folder / f"{zlib.crc32(job.name.encode())}-{size}.plan"
-    search = group.gather(json.loads(path.read_bytes()) if path.exists() else None)[0]
-    if search is None:
+
+    def race() -> list[Facts]:
         job.progress("timing each part of the model")
         costs = group.gather(measure_costs(job.spec, job.weights, options, job.batch(0), job.device, plans[0].ranks))[0]
         listed = short_list(plans, config.workload.batch_size // size, costs, group.link, rebalance)
         worth_timing = len(listed) > 1 and not group.seat.shared
-        search = []
+        trials = []
         for plan, predicted in listed.items():
             job.progress(f"trying {plan.schedule} with layers {list(plan.partition)}")
             tried = trial_seconds(partial(make, plan), job.batch(0)) if worth_timing else []
-            search.append({**vars(plan), "predicted_seconds": predicted, "step_seconds": tried})
-        if group.seat.rank == 0:
-            path.write_text(json.dumps(search), encoding="utf-8")
+            layout = {"schedule": plan.schedule, "partition": list(plan.partition)}
+            trials.append(layout | {"predicted_seconds": predicted, "step_seconds": tried})
+        return trials
+
+    shape = f"{config.workload.batch_size // size}x{size}x{config.workload.seq_len} ranks={plans[0].ranks}"
+    search = decided(f"pipeline plan {shape} {job.spec.outline}", race, lambda stored: group.gather(stored)[0])
     if not group.seat.shared:
-        facts["search"] = json.loads(json.dumps(search))
+        facts["search"] = search
     best = search[winner([trial["step_seconds"] for trial in search])]
     return Plan(best["schedule"], tuple(best["partition"]))

@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..attention import attend
+from ..race import decided, quickest
 from ..spec import ModelSpec
 
 BACKENDS = {
@@ -25,15 +26,7 @@ Name = TypeVar("Name")
 Work = Callable[[], object]
 
 
-def race(works: Mapping[Name, Work], repeats: int = 5) -> dict[Name, float]:
-    """The GPU's time for one call of each. They take turns, so that all meet the same clock speeds."""
-    for work in works.values():
-        work()
-    rounds = [{name: _queued_seconds(work, repeats) for name, work in works.items()} for _ in range(ROUNDS)]
-    return {name: min(seconds[name] for seconds in rounds) for name in works}
-
-
-def _queued_seconds(work: Work, repeats: int) -> float:
+def _queued_seconds(work: Work, repeats: int = 5) -> float:
     """A GPU that starts before every call is queued may wait for the host, so that timing is taken again."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for cycles in HEAD_STARTS:
@@ -51,24 +44,29 @@ def _queued_seconds(work: Work, repeats: int) -> float:
 
 def device_seconds(work: Work, repeats: int = 5) -> float:
     """The GPU's time for one call, without the host's time to launch it."""
-    return race({None: work}, repeats)[None]
+    work()
+    return min(_queued_seconds(work, repeats) for _ in range(ROUNDS))
 
 
 def fastest(works: Mapping[Name, Work]) -> Name | None:
-    seconds = race(works)
-    return min(seconds, key=seconds.__getitem__, default=None)
+    """By the GPU's time, after a call of each to warm up."""
+    for work in works.values():
+        work()
+    return quickest(works, lambda name: _queued_seconds(works[name]), ROUNDS) if works else None
 
 
 def fastest_attention(spec: ModelSpec, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> str | None:
     """The key in BACKENDS with the fastest forward and backward pass. None leaves the choice to torch."""
-    if device.type != "cuda":
-        return None
-    q, k, v = (
-        torch.randn(*shape, heads, spec.head_dim, dtype=dtype, device=device, requires_grad=True)
-        for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
-    )
-    seconds = backend_seconds(lambda: torch.autograd.grad(attend(q, k, v, None), (q, k, v), q))
-    return min(seconds, key=seconds.__getitem__, default=None)
+
+    def race() -> str | None:
+        q, k, v = (
+            torch.randn(*shape, heads, spec.head_dim, dtype=dtype, device=device, requires_grad=True)
+            for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
+        )
+        return fastest(under_backends(lambda: torch.autograd.grad(attend(q, k, v, None), (q, k, v), q)))
+
+    key = f"attention back end {shape[0]}x{shape[1]} {dtype} {spec.outline}"
+    return decided(key, race) if device.type == "cuda" else None
 
 
 def under_backends(work: Work) -> dict[str, Work]:
@@ -90,17 +88,15 @@ def under_backends(work: Work) -> dict[str, Work]:
     return works
 
 
-def backend_seconds(work: Work) -> dict[str, float]:
-    """The time of `work` under each attention back end that can run it."""
-    return race(under_backends(work))
-
-
 @contextmanager
-def attention_backend(name: str) -> Iterator[None]:
-    """Enter it outside compiled code.
+def attention_backend(name: str | None) -> Iterator[None]:
+    """Enter it outside compiled code. None leaves the choice to torch.
 
     Also tags torch's compile cache, whose key omits the back end and would hand back code built for another.
     """
+    if name is None:
+        yield
+        return
     from torch.compiler import config
 
     tag = f"{config.cache_key_tag}attention={name}"

@@ -1,7 +1,10 @@
 """The best options for a device, a model and a batch shape."""
 
+from collections.abc import Callable
+
 import torch
 
+from ..race import decided
 from ..spec import ModelSpec
 from . import support
 from .loss import chunk_limit, chunk_rows
@@ -32,20 +35,23 @@ def tuned_options(
     from .kernels.epilogue import epilogue_wins
     from .kernels.softmax import softmax_wins
 
+    def wins(kernel: str, race: Callable[[], bool]) -> bool:
+        return decided(f"{kernel} kernel wins {shape[0]}x{shape[1]} {spec.outline}", race)
+
     kernels: list[Kernel] = ["accumulate", "overlap", "norm", "swiglu"]
     low = precision in ("bf16", "fp8")
-    if low and takes_attention(spec) and (packed or attention_wins(shape, spec, device)):
+    if low and takes_attention(spec) and (packed or wins("attention", lambda: attention_wins(shape, spec, device))):
         kernels.append("attention")
     elif not spec.qk_norm:
         kernels.append("rope")
     loss: LossKind = "fused"
     if precision == "bf16":
         tokens = shape[0] * shape[1]
-        if takes_epilogue(spec) and epilogue_wins(tokens, spec, device, lean=True):
+        if takes_epilogue(spec) and wins("epilogue", lambda: epilogue_wins(tokens, spec, device, lean=True)):
             kernels.append("epilogue")
         kernels.append("lean")
         rows = chunk_rows(tokens, spec.vocab, chunk_limit(device, in_triton=True))
-        if takes_softmax(spec) and softmax_wins(rows, spec, device):
+        if takes_softmax(spec) and wins("softmax", lambda: softmax_wins(rows, spec, device)):
             loss = "epilogue"
     residual: Residual = "mixed" if low else "fp32"
     return StepOptions(precision, "compact", "flat", loss, residual, kernels=tuple(kernels), graph=True)

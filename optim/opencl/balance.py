@@ -4,13 +4,15 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from typing import Any
 
 import pyopencl as cl
 from torch import Tensor
 
 from ..batch import Batch
 from ..native.step import TrainStep
+from ..race import decided
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, Trainer
 from .devices import Device, choose_device
@@ -186,7 +188,7 @@ def hybrid_trainer(
     Where sharing does not help, that is the one side's own trainer, which carries none of the cost of sharing.
     A model that does not fit the device gets the CPU's. Without `micro_batch`, the CPU takes its quickest.
     """
-    device, balance = device or choose_device(), Balance(Work.of(spec, *example.ids.shape))
+    device, work = device or choose_device(), Work.of(spec, *example.ids.shape)
     on_cpu = micro_batch or best_cpu_micro_batch(spec, weights, example)
 
     def build(share: Share) -> Trainer:
@@ -198,10 +200,18 @@ def hybrid_trainer(
             spec, weights, share, settings, device, tuning=tuning, micro_batch=micro_batch, cpu_micro_batch=on_cpu
         )
 
-    balance.seconds[CPU_ALONE] = measure_usage(build(CPU_ALONE), example).step
-    try:
-        balance.seconds[DEVICE_ALONE] = measure_usage(build(DEVICE_ALONE), example).step
-        balance.search(lambda share: measure_usage(build(share), example))
-    except DOES_NOT_FIT as error:
-        balance.refused.append(str(error))
+    def race() -> dict[str, Any]:
+        found = Balance(work, {CPU_ALONE: measure_usage(build(CPU_ALONE), example).step})
+        try:
+            found.seconds[DEVICE_ALONE] = measure_usage(build(DEVICE_ALONE), example).step
+            found.search(lambda share: measure_usage(build(share), example))
+        except DOES_NOT_FIT as error:
+            found.refused.append(str(error))
+        trials = [[*astuple(share), seconds] for share, seconds in found.seconds.items()]
+        predicted = found.predicted and list(astuple(found.predicted))
+        return {"trials": trials, "refused": found.refused, "predicted": predicted, "noise": found.noise}
+
+    kept = decided(f"opencl share {work.sequences}x{work.length} {spec.outline}", race)
+    seconds = {Share(layers, output): taken for layers, output, taken in kept["trials"]}
+    balance = Balance(work, seconds, kept["refused"], kept["predicted"] and Share(*kept["predicted"]), kept["noise"])
     return build(balance.chosen), balance

@@ -6,13 +6,13 @@ On some CPUs torch's private oneDNN product is quicker than its public one. benc
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from torch import Tensor
 
 from ..batch import Batch
 from ..native.options import StepOptions
 from ..native.step import TrainStep
+from ..race import decided, quickest
 from ..spec import ModelSpec
 from .launch import ceil_div
 
@@ -42,8 +42,7 @@ def best_cpu_micro_batch(
 ) -> int:
     """The quickest of the largest size, its half, its quarter and so on. A CPU gains where activations stay in cache.
 
-    `sequences` is the CPU's part of a batch, if not all. The sizes take turns, so that a change in the machine's
-    speed falls on all of them.
+    `sequences` is the CPU's part of a batch, if not all.
     """
     rows, length = example.ids.shape
     sizes = [min(rows if sequences is None else sequences, MOST_TOKENS // length)]
@@ -51,17 +50,17 @@ def best_cpu_micro_batch(
         sizes.append(ceil_div(sizes[-1], 2))
     if len(sizes) == 1:
         return 1
-    positions = None if example.positions is None else example.positions[: sizes[0]]
-    example = replace(example, ids=example.ids[: sizes[0]], targets=example.targets[: sizes[0]], positions=positions)
-    step = TrainStep.from_weights(spec, weights, cpu_options())
-    step.step(example, 0.0)
-    seconds: dict[int, list[float]] = {size: [] for size in sizes}
-    deadline = clock() + SEARCH_SECONDS
-    for _ in range(MOST_ROUNDS):
-        for size in sizes:
+
+    def race() -> int:
+        step, batch = TrainStep.from_weights(spec, weights, cpu_options()), example.rows(slice(sizes[0]))
+
+        def seconds(size: int) -> float:
             step.options, start = cpu_options(size), clock()
-            step.step(example, 0.0)
-            seconds[size].append(clock() - start)
-        if clock() > deadline:
-            break
-    return min(sizes, key=lambda size: statistics.median(seconds[size]))
+            step.step(batch, 0.0)
+            return clock() - start
+
+        step.step(batch, 0.0)
+        deadline = clock() + SEARCH_SECONDS
+        return quickest(sizes, seconds, MOST_ROUNDS, statistics.median, lambda: clock() > deadline)
+
+    return decided(f"cpu micro-batch {sizes[0]}x{length} {spec.outline}", race)

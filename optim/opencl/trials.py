@@ -1,6 +1,5 @@
 """One product or attention call on random inputs, ready to be checked and timed with any tile."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ..race import wall_seconds
 from .launch import Operation
 from .memory import View
 from .ops import Attention, PlainOps
@@ -45,17 +45,9 @@ class Trial(ABC):
 
     def seconds(self, work: Callable[[], None], samples: int = 3, least: float = 0.003) -> list[float]:
         """Seconds a call, from samples that each last about `least` or hold one call."""
-
-        def sample(calls: int) -> float:
-            self.runtime.finish()
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            self.runtime.finish()
-            return (time.perf_counter() - start) / calls
-
-        calls = max(1, int(least / sample(1)))
-        return [sample(calls) for _ in range(samples)]
+        self.runtime.finish()
+        calls = max(1, int(least / wall_seconds(work, self.runtime.finish)))
+        return [wall_seconds(work, self.runtime.finish, calls) for _ in range(samples)]
 
     def _values(self, rows: int, cols: int) -> np.ndarray:
         # Repeating a block of prime length is far quicker than drawing every value, and lines up with no tile.

@@ -6,19 +6,21 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import pyopencl as cl
 from pydantic import TypeAdapter
 
 from ..errors import Unsupported
+from ..race import decided
 from .devices import Device
 from .memory import DeviceMemoryError
 from .plan import Split
 from .runtime import Runtime, source_text
-from .tiles import Problem, Tile, Tuning
+from .tiles import AttentionTile, MatmulTile, Problem, Product, Tile, Tuning
 from .trainer import OpenCLTrainer
 from .trials import trial_for
 
@@ -52,11 +54,20 @@ def cache_path(device: Device, tuning: Tuning) -> Path:
 
 
 def tune_trainer(trainer: OpenCLTrainer, sequences: int, length: int, seconds: float) -> dict[Problem, Finding]:
-    """Tune for batches of this shape, and make the trainer use the result."""
+    """Tune for batches of this shape, and make the trainer use the result. Remembered tiles come with no findings."""
     problems = trainer.plan(length, Split(sequences, sequences * length)).ops.problems
     trainer.retune(trainer.tuning)  # frees the activations, to make room for the trials
-    findings = tune(trainer.runtime, trainer.tuning, problems, seconds, cache_path(trainer.device, trainer.tuning))
-    trainer.retune(replace(trainer.tuning, tuned={problem: found.tile for problem, found in findings.items()}))
+    tuning, findings = trainer.tuning, {}
+
+    def search() -> list[Any]:  # a list, since the first tile that suits a problem's near twin is taken
+        findings.update(tune(trainer.runtime, tuning, problems, seconds, cache_path(trainer.device, tuning)))
+        return [[str(problem), *astuple(found.tile)] for problem, found in findings.items()]
+
+    named, tiles = {str(problem): problem for problem in problems}, dict[Problem, Tile]()
+    for name, *sizes in decided(f"opencl tiles {sequences}x{length} {trainer.spec.outline}", search):
+        if problem := named.get(name):
+            tiles[problem] = (MatmulTile if isinstance(problem, Product) else AttentionTile)(*sizes)
+    trainer.retune(replace(tuning, tuned=tiles))
     return findings
 
 

@@ -2,13 +2,14 @@
 
 import gc
 import statistics
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from ..batch import Batch
+from ..race import wall_seconds
 from .balance import balance, neighbours, step_seconds
 from .costs import Costs
 from .link import Link
@@ -53,12 +54,9 @@ def winner(trials: Sequence[Sequence[float]]) -> int:
 def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> list[float]:
     """A few steps, each on its slowest rank, so that every rank has the same figures."""
     trainer, seconds = build(), []
-    for _ in range(1 + TRIAL_STEPS):  # the first is warm-up, and brings the ranks into step
-        start = time.perf_counter()
-        trainer.step(batch, 0.0)
-        trainer.synchronize()
-        seconds.append(time.perf_counter() - start)
-    slowest = torch.tensor(seconds[1:], device=trainer.device)
+    for _ in range(1 + TRIAL_STEPS):
+        seconds.append(wall_seconds(partial(trainer.step, batch, 0.0), trainer.synchronize))
+    slowest = torch.tensor(seconds[1:], device=trainer.device)  # the first is warm-up, and brings the ranks into step
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     del trainer
     gc.collect()  # an engine is full of cycles, and the next trial needs its memory

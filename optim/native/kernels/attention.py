@@ -99,9 +99,12 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, bounds: Tensor | None, spec: ModelSpec) -> Tensor:
         qkv = rotate_in_place(qkv, cos, sin, spec)
         starts, ends = (None, None) if bounds is None else bounds
-        ctx.spec, ctx.problem = spec, (spec.qkv_widths, qkv.shape[1].bit_length(), bounds is None)
+        ctx.spec, ctx.problem = (
+            spec,
+            f"{spec.qkv_widths} length<2^{qkv.shape[1].bit_length()} packed={bounds is not None}",
+        )
         run = partial(forward, qkv, starts, spec)
-        out, log_totals = run(fastest_tile(run, FORWARD_TILES, qkv, (forward, ctx.problem)))
+        out, log_totals = run(fastest_tile(run, FORWARD_TILES, qkv, f"attention {ctx.problem}"))
         ctx.save_for_backward(qkv, out, log_totals, cos, sin, starts, ends)
         return out
 
@@ -111,7 +114,7 @@ class _Attention(torch.autograd.Function):
         means, d_qkv = torch.empty_like(saved.log_totals), torch.empty_like(saved.qkv)
         for launch, tiles in ((query_gradients, QUERY_TILES), (key_gradients, KEY_TILES)):
             run = partial(launch, saved, d_out.contiguous(), means, d_qkv, ctx.spec)
-            run(fastest_tile(run, tiles, d_qkv, (launch, ctx.problem)))
+            run(fastest_tile(run, tiles, d_qkv, f"{launch.__name__} {ctx.problem}"))
         return d_qkv, None, None, None, None
 
 

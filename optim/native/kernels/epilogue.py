@@ -73,7 +73,7 @@ def forward(x: Tensor, weight: Tensor, tile: Tile | None = None, lean: bool = Fa
 
     With `lean` the ups are never stored, and the activation is a view of their place.
     """
-    problem = "gate_up", weight.shape, lean
+    problem = f"gate_up {list(weight.shape)} {lean=}"
     tile = tile or fastest_tile(partial(forward, x, weight, lean=lean), FORWARD_TILES, x, problem)
     merged = x.new_empty(len(x), len(weight))
     gates, ups = merged.chunk(2, 1)
@@ -86,7 +86,7 @@ def forward(x: Tensor, weight: Tensor, tile: Tile | None = None, lean: bool = Fa
 
 def backward(dy: Tensor, weight: Tensor, gate_up: Tensor, tile: Tile | None = None, lean: bool = False) -> Tensor:
     """The gradient of the gates and ups, from that of the down projection's output and that projection's weight."""
-    problem = "down", weight.shape, lean
+    problem = f"down {list(weight.shape)} {lean=}"
     tile = tile or fastest_tile(partial(backward, dy, weight, gate_up, lean=lean), BACKWARD_TILES, dy, problem)
     d_gate_up = torch.empty_like(gate_up)
     inputs = tiled(dy, tile.rows, tile.inner), tiled(weight, tile.inner, tile.columns)

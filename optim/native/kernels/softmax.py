@@ -113,7 +113,7 @@ def logit_gradients(x: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -
     origins, losses, factors = (torch.empty(len(x), device=x.device) for _ in range(3))
     _softmax_origins[len(x),](x, weight, targets, origins, hidden, vocab, num_warps=1)
     run = partial(_product, x, weight, origins)
-    shares, totals = run(fastest_tile(run, TILES, x, ("softmax", weight.shape)))
+    shares, totals = run(fastest_tile(run, TILES, x, f"softmax {list(weight.shape)}"))
     tensors = x, weight, shares, origins, totals, targets, scale, losses, factors
     _softmax_finish[len(x),](*tensors, shares.stride(0), hidden, vocab, num_warps=1)
     return losses, shares, factors[:, None]

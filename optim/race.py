@@ -1,0 +1,58 @@
+"""Choices made by timing: keep the quickest candidate, and make the same choice again in another process."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_choices: dict[str, Any] | None = None  # not a context variable, since autograd's own threads choose tiles too
+
+
+@contextmanager
+def remembering(choices: dict[str, Any]) -> Iterator[None]:
+    """In the whole process, replay the decisions that `choices` holds and add new ones to it, as JSON values."""
+    global _choices
+    outer, _choices = _choices, choices
+    try:
+        yield
+    finally:
+        _choices = outer
+
+
+def decided(key: str, decide: Callable[[], T], agree: Callable[[Any], Any] = lambda stored: stored) -> T:
+    """What is remembered under `key`, a kind and a shape, or else the JSON value that `decide` finds by timing.
+
+    Where `decide` is a collective, `agree` must turn each rank's stored value, or None, into the same one for all.
+    """
+    if _choices is None:
+        return decide()
+    stored = agree(_choices.get(key))
+    _choices[key] = decide() if stored is None else stored
+    return _choices[key]
+
+
+def quickest(
+    candidates: Iterable[T],
+    seconds: Callable[[T], float],
+    rounds: int,
+    summary: Callable[[list[float]], float] = min,
+    enough: Callable[[], bool] = lambda: False,
+) -> T:
+    """Candidates take turns, so that a change in the machine's speed falls on all alike. The first wins a tie."""
+    times: dict[T, list[float]] = {candidate: [] for candidate in candidates}
+    for _ in range(rounds):
+        for candidate, taken in times.items():
+            taken.append(seconds(candidate))
+        if enough():
+            break
+    return min(times, key=lambda candidate: summary(times[candidate]))
+
+
+def wall_seconds(work: Callable[[], object], wait: Callable[[], object], calls: int = 1) -> float:
+    """Seconds a call, until `wait` has seen the last one end."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
