@@ -1,12 +1,26 @@
 """One optimizer step's worth of sequences, with its real tokens counted."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 IGNORE = -100
+
+
+class MicroBatch(NamedTuple):
+    ids: Tensor
+    targets: Tensor
+    positions: Tensor | None
+    scale: Tensor
+    """1 over the whole batch's targets, so that micro-batches with few targets weigh little."""
+
+    @classmethod
+    def of(cls, part: Tensor, scale: Tensor) -> "MicroBatch":
+        """From some sequences of what `Batch.upload` gives."""
+        return cls(part[0], part[1], part[2] if len(part) > 2 else None, scale)
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,13 @@ class Batch:
         return replace(
             self, ids=F.pad(self.ids, room), targets=F.pad(self.targets, room, value=IGNORE), positions=positions
         )
+
+    def upload(self, device: torch.device, into: Tensor | None = None) -> Tensor:
+        """Queue one copy of the ids, targets and any positions, [2 or 3, sequences, length]. Uses `into` if it fits."""
+        stacked = torch.stack([self.ids, self.targets, *([] if self.positions is None else [self.positions])])
+        if into is None or into.shape != stacked.shape:
+            into = torch.empty_like(stacked, device=device)
+        return into.copy_(stacked.pin_memory() if into.is_cuda else stacked, non_blocking=True)
 
     def rows(self, rows: slice) -> "Batch":
         """Some of the sequences. The counts stay those of the whole batch."""

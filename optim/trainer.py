@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .batch import Batch
@@ -50,3 +51,13 @@ class Trainer(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Return once all queued work has finished."""
+
+
+class TorchTrainer(Trainer):
+    """A trainer whose work runs on one torch device."""
+
+    device: torch.device
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -42,14 +42,13 @@ class MicroBatches:
         parts = [(slice(row, row + self._rows), slice(None)) for row in range(0, len(batch.ids), self._rows)]
         if self._padded:
             batch, parts = padded_rows(batch, self._rows * batch.ids.shape[1])
-        inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
-        inputs = (inputs.pin_memory() if self._device.type == "cuda" else inputs).to(self._device, non_blocking=True)
+        inputs = batch.upload(self._device)
         count = torch.full((), float(max(batch.target_count, 1)), device=self._device)
         pieces = (inputs[:, rows, columns] for rows, columns in parts)
         return [(ids, targets, count, *positions) for ids, targets, *positions in pieces]
 
     def attention(self) -> AbstractContextManager[Any]:
-        return attention_backend(self._attention) if self._attention else nullcontext()
+        return attention_backend(self._attention)
 
 
 def optional(module: str, packages: str) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...optim.batch import Batch
 from ...optim.errors import Unsupported
 from ...optim.native.optimizer import decay_groups
-from ...optim.trainer import Trainer
+from ...optim.trainer import TorchTrainer
 from ..errors import first_line
 from ..evidence import LazyTensors
 from ..job import Job
@@ -22,14 +22,14 @@ from .feeding import MicroBatches, WithLoss, optional
 BUCKET_ELEMENTS = 2**25
 
 
-class Offload(Trainer):
+class Offload(TorchTrainer):
     """ZeRO stage 2 in DeepSpeed's bf16 mode: the GPU holds bf16 weights and activations, and nothing else."""
 
     def __init__(self, job: Job, module: WithLoss, attention: str | None) -> None:
         os.environ["LOCAL_RANK"] = str(job.device.index or 0)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         deepspeed = optional("deepspeed", "deepspeed ninja")
-        self._device, self._access = job.device, deepspeed.utils
+        self.device, self._access = job.device, deepspeed.utils
         self._feed, self._parameters = MicroBatches(job, attention), dict(module.model.named_parameters())
         self._shapes = job.weights.shapes
         backend = "nccl" if job.device.type == "cuda" else "gloo"
@@ -87,12 +87,8 @@ class Offload(Trainer):
             state["exp_avg"].zero_()
             state["exp_avg_sq"].zero_()
 
-    def synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
     def _backward(self, batch: Batch) -> Tensor:
-        parts, total = self._feed.split(batch), torch.zeros((), device=self._device)
+        parts, total = self._feed.split(batch), torch.zeros((), device=self.device)
         with self._feed.attention():
             for number, part in enumerate(parts, 1):
                 self._engine.set_gradient_accumulation_boundary(number == len(parts))

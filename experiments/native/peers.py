@@ -16,7 +16,7 @@ from ...optim.native.loss import cross_entropy
 from ...optim.native.networks import named_parameters, require_packing
 from ...optim.native.optimizer import decay_groups
 from ...optim.native.options import Precision
-from ...optim.trainer import Trainer
+from ...optim.trainer import TorchTrainer
 from ..job import Job, Subject
 from ..meters import ReplayMeter, meter_for
 from . import FIXED_PRECISIONS
@@ -25,9 +25,9 @@ from .offload import Offload
 from .runner import details
 
 
-class Peer(Trainer):
+class Peer(TorchTrainer):
     def __init__(self, job: Job, module: WithLoss, bf16: bool, attention: str | None) -> None:
-        self._device, self._settings, self._model = job.device, job.adamw, module.model
+        self.device, self._settings, self._model = job.device, job.adamw, module.model
         self._feed, self._graphs = MicroBatches(job, attention), job.arm.peer == "graphs"
         self._accelerator = Accelerator(
             mixed_precision="bf16" if bf16 else "no", cpu=job.device.type == "cpu", device_placement=False
@@ -51,7 +51,7 @@ class Peer(Trainer):
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
         for name, parameter in self._model.named_parameters():
-            parameter.grad = gradients[name].to(self._device) if parameter.requires_grad else None
+            parameter.grad = gradients[name].to(self.device) if parameter.requires_grad else None
         self._update(lr)
 
     def weights(self) -> dict[str, Tensor]:
@@ -64,12 +64,8 @@ class Peer(Trainer):
             for tensor in state.values():
                 tensor.zero_()
 
-    def synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
     def _backward(self, batch: Batch) -> Tensor:
-        parts, total = self._feed.split(batch), torch.zeros((), device=self._device)
+        parts, total = self._feed.split(batch), torch.zeros((), device=self.device)
         if self._graphs and len(parts) > 1:  # a replay overwrites the last one's gradients, so they need a home
             for parameter in self._model.parameters():
                 parameter.grad = torch.zeros_like(parameter)

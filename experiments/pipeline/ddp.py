@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 
 from ...optim.batch import Batch
+from ...optim.native.optimizer import optimizer_for
 from ...optim.native.options import StepOptions
-from ...optim.pipeline.stage import Attention, Stage, optimizer_for, require, split
-from ...optim.trainer import Trainer
+from ...optim.pipeline.stage import Attention, Stage, require, split
+from ...optim.trainer import TorchTrainer
 from ..job import Job
 
 
-class DataParallel(Trainer):
+class DataParallel(TorchTrainer):
     """Each rank takes an equal share of the batch. Gradients are exchanged once, during the last backward pass."""
 
     def __init__(self, job: Job, options: StepOptions) -> None:
         assert options.micro_batch is not None
         require(options, job.device)
-        self._device, self._micro_batch = job.device, options.micro_batch
+        self.device, self._micro_batch = job.device, options.micro_batch
         self._accelerator = Accelerator(
             cpu=job.device.type == "cpu",
             mixed_precision="no",  # the model casts for itself, as in every other arm
@@ -49,10 +49,7 @@ class DataParallel(Trainer):
         return gradients
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        for parameter in self._optimizer.parameters:
-            parameter.grad = torch.empty_like(parameter)
-        for name, view in self._stage.model.named(lambda parameter: parameter.grad).items():
-            view.copy_(gradients[name])
+        self._optimizer.load_gradients(self._stage.model.named, gradients)
         self._update(lr)
 
     def weights(self) -> dict[str, Tensor]:
@@ -62,17 +59,11 @@ class DataParallel(Trainer):
         self._stage.model.load(weights)
         self._optimizer.restart()
 
-    def synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
     def _backward(self, batch: Batch) -> Tensor:
         ranks, rank = self._accelerator.num_processes, self._accelerator.process_index
         rows = -(-len(batch.ids) // ranks)
-        batch, mine = batch.padded_to(rows * ranks, batch.ids.shape[1]), slice(rank * rows, (rank + 1) * rows)
-        positions = None if batch.positions is None else batch.positions[mine]
-        share = replace(batch, ids=batch.ids[mine], targets=batch.targets[mine], positions=positions)
-        micro_batches = split(share, min(self._micro_batch, rows), self._device)
+        share = batch.padded_to(rows * ranks, batch.ids.shape[1]).rows(slice(rank * rows, (rank + 1) * rows))
+        micro_batches = split(share, min(self._micro_batch, rows), self.device)
         micro_batches[0].scale.mul_(ranks)  # they all hold this one tensor; DDP averages where a sum is wanted
         self._stage.feed(micro_batches)
         with self._attention.chosen_for(micro_batches[0]):

@@ -4,7 +4,6 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..batch import MicroBatch
 from ..errors import Unsupported
-from ..layers import Ops, attention
+from ..layers import Matrix, Ops, attention
 from ..layers import swiglu as plain_swiglu
 from ..model import Llama
 from ..spec import ModelSpec
@@ -128,8 +128,54 @@ def takes_softmax(spec: ModelSpec) -> bool:
     return spec.hidden % 8 == 0
 
 
+class _ChunkedLoss(torch.autograd.Function):
+    """The output layer's own gradient is added in the forward pass, so the loss must not be scaled afterwards."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Matrix, micro: MicroBatch, kind: str, products: Products) -> Tensor:
+        loss, gradient = chunked_output(
+            hidden,
+            head,
+            micro.targets,
+            micro.scale,
+            fused=kind == "fused",
+            products=products,
+            epilogue=kind == "epilogue",
+        )
+        ctx.save_for_backward(gradient)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0], None, None, None, None
+
+
+class CompactModel(Llama):
+    """The model, or the `part` of it that `Llama`'s arguments name, with a step's precision, compiling and loss."""
+
+    def __init__(self, spec: ModelSpec, options: StepOptions, ops: Ops, **part: Any) -> None:
+        dtype = torch.bfloat16 if options.low_precision else torch.float32
+        stream_dtype = torch.bfloat16 if options.residual == "bf16" else torch.float32
+        super().__init__(spec, **part, dtype=dtype, stream_dtype=stream_dtype, ops=ops, recompute=options.checkpoint)
+        self._loss, self._cross_entropy = options.loss, cross_entropy
+        self._head_products = Products(options.precision == "fp8" and spec.vocab % 16 == 0)
+        if options.compile:
+            for block in self.blocks:
+                block.compile(fullgraph=True, dynamic=False)
+            self._cross_entropy = torch.compile(cross_entropy, fullgraph=True, dynamic=False)
+
+    def run(self, x: Tensor, micro: MicroBatch) -> Tensor:
+        """Ids or the residual stream in; the stream out or, if `last`, the micro-batch's share of the loss."""
+        hidden = self(x, micro.positions)
+        if not self.last:
+            return hidden
+        if self._loss == "full":
+            return self._cross_entropy(self.logits(hidden), micro.targets, micro.scale)
+        return _ChunkedLoss.apply(hidden, self.head, micro, self._loss, self._head_products)
+
+
 class CompactNetwork(Network):
-    module: Llama
+    module: CompactModel
 
     def __init__(
         self, spec: ModelSpec, weights: Mapping[str, Tensor], options: StepOptions, device: torch.device
@@ -138,45 +184,19 @@ class CompactNetwork(Network):
         if fp8 and any(size % 16 for size in (spec.hidden, spec.feed_forward, *spec.qkv_widths)):
             raise Unsupported("fp8 products need hidden, feed-forward and attention widths that are multiples of 16")
         self._options, self._products = options, Products(fp8, overlap="overlap" in options.kernels)
-        self._head_products = Products(fp8 and spec.vocab % 16 == 0)
         with device:
-            self.module = Llama(
-                spec,
-                dtype=torch.bfloat16 if options.low_precision else torch.float32,
-                stream_dtype=torch.bfloat16 if options.residual == "bf16" else torch.float32,
-                ops=fused_ops(spec, options, self._products),
-                recompute=options.checkpoint,
-            )
+            self.module = CompactModel(spec, options, fused_ops(spec, options, self._products))
         self.module.load(weights)
-        self.vocab = spec.vocab
-        self._cross_entropy = cross_entropy
-        if options.compile:
-            for block in self.module.blocks:
-                block.compile(fullgraph=True, dynamic=False)
-            self._cross_entropy = torch.compile(cross_entropy, fullgraph=True, dynamic=False)
-        self._chosen = "attention" in options.kernels
+        self.vocab, self._chosen = spec.vocab, "attention" in options.kernels
 
     def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor) -> Tensor:
         model = self.module
         if not self._chosen and positions is None:
             self.attention = fastest_attention(model.spec, (len(ids), ids.shape[1]), model.dtype, ids.device)
             self._chosen = True
-        with attention_backend(self.attention) if self.attention and positions is None else nullcontext():
-            hidden = model(ids, positions)
-            if self._options.loss == "full":
-                loss = self._cross_entropy(model.logits(hidden), targets, scale)
-                loss.backward()
-            else:
-                loss, gradient = chunked_output(
-                    hidden,
-                    model.head,
-                    targets,
-                    scale,
-                    fused=self._options.loss == "fused",
-                    products=self._head_products,
-                    epilogue=self._options.loss == "epilogue",
-                )
-                hidden.backward(gradient)
+        with attention_backend(self.attention if positions is None else None):
+            loss = model.run(ids, MicroBatch(ids, targets, positions, scale))
+            loss.backward()
         self._products.join()
         if self._options.compile:
             support.require_compiled()

@@ -1,6 +1,7 @@
 """Clipping and AdamW behind one interface: torch's own, or one Triton pass over flat buffers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..layers import Matrix
 from ..trainer import AdamWSettings
+from .options import StepOptions
 
 # Each parameter starts on a 256-byte boundary in bf16, which cuBLAS and the tensor copy engine like best.
 ALIGNMENT = 128
@@ -33,6 +35,13 @@ class Optimizer(ABC):
     def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
+        """`named` is as `Llama.named`."""
+        for parameter in self.parameters:
+            parameter.grad = torch.empty_like(parameter)
+        for name, view in named(lambda parameter: parameter.grad).items():
+            view.copy_(gradients[name])
 
     @abstractmethod
     def set_lr(self, lr: float) -> None: ...
@@ -167,3 +176,9 @@ class FlatAdamW(Optimizer):
             parameter.grad = slot
         if slots:
             torch._foreach_copy_(slots, strays)
+
+
+def optimizer_for(module: nn.Module, options: StepOptions, settings: AdamWSettings) -> Optimizer:
+    if options.optimizer == "flat":
+        return FlatAdamW(module, settings, torch.bfloat16 if options.low_precision else torch.float32)
+    return TorchAdamW(module, settings, fused=options.optimizer == "fused")

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import Batch
+from ..batch import Batch, MicroBatch
 from ..errors import Unsupported
 from ..model import Llama
 from ..spec import ModelSpec
-from ..trainer import AdamWSettings, Trainer
+from ..trainer import AdamWSettings, TorchTrainer
 from . import support
 from .graph import Graphed
 from .networks import CompactNetwork, Network, TransformersNetwork
-from .optimizer import FlatAdamW, Optimizer, TorchAdamW
+from .optimizer import optimizer_for
 from .options import StepOptions
 from .winner import read_winner
 
@@ -24,7 +24,7 @@ LENGTH_STEP = 64  # a shape that has to grow does so by this much, so that it so
 COMPILED_VARIANTS = 256  # torch's limit of 8 is spent on four shapes
 
 
-class TrainStep(Trainer):
+class TrainStep(TorchTrainer):
     """Forward, backward, clipping and AdamW on one device. Build it with one of the `from_` methods.
 
     Batches may differ in shape. A compiled or graphed step pads one that fits into the shape in use, so a short last
@@ -34,12 +34,7 @@ class TrainStep(Trainer):
     def __init__(self, network: Network, options: StepOptions, settings: AdamWSettings, device: torch.device) -> None:
         self.network, self.options, self.device = network, options, device
         self.steps = 0
-        self.optimizer: Optimizer
-        if options.optimizer == "flat":
-            dtype = torch.bfloat16 if options.low_precision else torch.float32
-            self.optimizer = FlatAdamW(network.module, settings, dtype)
-        else:
-            self.optimizer = TorchAdamW(network.module, settings, fused=options.optimizer == "fused")
+        self.optimizer = optimizer_for(network.module, options, settings)
         self._inputs = torch.empty(0, 0, 0, dtype=torch.int64, device=device)  # ids, targets, perhaps positions
         self._scale = torch.zeros((), device=device)
         self._graphed: Graphed | None = None
@@ -119,10 +114,7 @@ class TrainStep(Trainer):
         return gradients
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        for parameter in self.optimizer.parameters:
-            parameter.grad = torch.empty_like(parameter)
-        for name, view in self.network.named(lambda parameter: parameter.grad).items():
-            view.copy_(gradients[name])
+        self.optimizer.load_gradients(self.network.named, gradients)
         with self._context():
             self.optimizer.set_lr(lr)
             self.optimizer.step()
@@ -134,10 +126,6 @@ class TrainStep(Trainer):
 
     def reset(self, weights: Mapping[str, Tensor]) -> None:
         self.load_state_dict({"weights": weights, "steps": 0})
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def copy_to(self, model: Any) -> Any:
         """Hand the trained weights back to a Transformers model, which becomes fp32: bf16 rounds a short run away."""
@@ -190,11 +178,9 @@ class TrainStep(Trainer):
             sequences, length = self._shape_for(sequences, length)
         if self.options.precision == "fp8":  # its products take whole groups of 16 tokens
             length += -length % 16
-        batch = batch.padded_to(sequences, length)
-        inputs = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
-        if inputs.shape != self._inputs.shape:
-            self._graphed, self._inputs = None, torch.empty_like(inputs, device=self.device)
-        self._inputs.copy_(inputs.pin_memory() if self._inputs.is_cuda else inputs, non_blocking=True)
+        inputs = batch.padded_to(sequences, length).upload(self.device, self._inputs)
+        if inputs is not self._inputs:
+            self._graphed, self._inputs = None, inputs
         self._scale.fill_(1 / max(batch.target_count, 1))
 
     def _shape_for(self, sequences: int, length: int) -> tuple[int, int]:
@@ -212,10 +198,7 @@ class TrainStep(Trainer):
 
     def _backward(self) -> Tensor:
         self.optimizer.zero_grad()
-        losses = [
-            self.network.backward(part[0], part[1], part[2] if len(part) > 2 else None, self._scale)
-            for part in self._micro_batches()
-        ]
+        losses = [self.network.backward(*MicroBatch.of(part, self._scale)) for part in self._micro_batches()]
         return sum(losses[1:], losses[0])
 
     def _train(self) -> Tensor:

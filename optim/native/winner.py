@@ -10,7 +10,7 @@ from ..trainer import AdamWSettings
 from .options import StepOptions
 
 MAX_BYTES = 32 * 2**20
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,11 @@ def _winner(receipt: dict[str, Any], name: str | None) -> Winner:
     if (receipt["family"], receipt["evidence"]) != ("native", "measured"):
         raise ValueError(f"expected a measured native receipt, found a {receipt['evidence']} {receipt['family']} one")
     config = receipt["config"]
-    passed = [arm for arm in receipt["arms"] if arm["status"] == "ok" and arm["parity"]["passed"] and not _spilled(arm)]
-    passed.sort(key=lambda arm: -arm["tokens_per_s"])
+    ran = [arm for arm in receipt["arms"] if arm["status"] == "ok"]
+    passed = [arm for arm in ran if arm["parity"]["passed"] and not arm.get("spilled")]
+    # From format 2, a speed-up is taken within turns, so a slow spell of the machine does not move it.
+    paired = receipt["schema_version"] > 1 and all(arm.get("speedup") for arm in passed)
+    passed.sort(key=lambda arm: -arm["speedup" if paired else "tokens_per_s"])
     steps = [arm for arm in passed if not any(map(config["arm"][arm["name"]].get, ("peer", "factory", "padded")))]
     chosen = next((arm for arm in steps if name in (None, arm["name"])), None)
     if chosen is None:
@@ -56,7 +59,3 @@ def _winner(receipt: dict[str, Any], name: str | None) -> Winner:
     settings = AdamWSettings((beta1, beta2), *(float(workload[k]) for k in ("eps", "weight_decay", "max_grad_norm")))
     on_gpu = any(device["type"] == "gpu" for device in receipt["environment"]["devices"])
     return Winner(StepOptions.from_features(chosen["features"]), settings, on_gpu)
-
-
-def _spilled(arm: dict[str, Any]) -> bool:
-    return (arm.get("peak_memory_bytes") or 0) > (arm.get("device_memory_bytes") or float("inf"))

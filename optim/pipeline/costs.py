@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
-from ..batch import Batch
+from ..batch import Batch, MicroBatch
+from ..native.optimizer import optimizer_for
 from ..native.options import StepOptions
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings
 from .graphed import GraphedStage, fixed_gradients, stage_class
-from .stage import Attention, MicroBatch, Stage, optimizer_for, split
+from .stage import Attention, Stage, split
 from .tracer import Tracer
 
 REPEATS = 15

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..batch import MicroBatch
 from ..errors import Unsupported
-from .stage import MicroBatch
 from .staged import StagedTrainer
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..batch import MicroBatch
 from ..native.options import StepOptions
-from .stage import DeferredProducts, MicroBatch, Stage
+from .stage import DeferredProducts, Stage
 
 
 class _Slot:

@@ -4,25 +4,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..batch import Batch
+from ..batch import Batch, MicroBatch
 from ..errors import Unsupported
 from ..layers import Matrix
-from ..model import Llama
 from ..native import support
 from ..native.choose import attention_backend, fastest_attention
-from ..native.loss import chunked_output, cross_entropy
-from ..native.networks import fused_ops
-from ..native.optimizer import FlatAdamW, Optimizer, TorchAdamW
+from ..native.networks import CompactModel, fused_ops
 from ..native.options import Precision, StepOptions
 from ..native.products import Operand, Products
 from ..native.tuned import tuned_options
 from ..spec import ModelSpec
-from ..trainer import AdamWSettings
 from .cpu_ops import written_out
 from .grouped import GroupedProducts
 from .packed import PackedProducts, can_pack
@@ -48,21 +43,11 @@ class StageOptions(StepOptions):
             )
 
 
-class MicroBatch(NamedTuple):
-    ids: Tensor
-    targets: Tensor
-    positions: Tensor | None
-    scale: Tensor
-    """1 over the whole batch's targets, so that micro-batches with few targets weigh little."""
-
-
 def split(batch: Batch, size: int, device: torch.device) -> list[MicroBatch]:
     """Micro-batches of `size` sequences on the device. The last is filled up with rows that predict nothing."""
     batch = batch.padded_to(len(batch.ids) + -len(batch.ids) % size, batch.ids.shape[1])
-    rows = torch.stack([batch.ids, batch.targets, *([] if batch.positions is None else [batch.positions])])
-    rows = (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True)
     scale = torch.full((), 1 / max(batch.target_count, 1), device=device)
-    return [MicroBatch(p[0], p[1], p[2] if len(p) > 2 else None, scale) for p in rows.split(size, dim=1)]
+    return [MicroBatch.of(part, scale) for part in batch.upload(device).split(size, dim=1)]
 
 
 class DeferredProducts(Products):
@@ -90,21 +75,6 @@ class DeferredProducts(Products):
         return run
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """The output layer's own gradient is added in the forward pass, so the loss must not be scaled afterwards."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Matrix, micro: MicroBatch, options: StepOptions) -> Tensor:
-        fused, epilogue = options.loss == "fused", options.loss == "epilogue"
-        loss, gradient = chunked_output(hidden, head, micro.targets, micro.scale, fused=fused, epilogue=epilogue)
-        ctx.save_for_backward(gradient)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.saved_tensors[0], None, None, None
-
-
 class Stage(nn.Module):
     """Takes ids or the residual stream, and returns the stream or, if `last`, the micro-batch's share of the loss.
 
@@ -130,15 +100,8 @@ class Stage(nn.Module):
         self._packed = PackedProducts(self.products) if extra.packed_weights else None
         products = self._packed or self.products
         ops = fused_ops(spec, options, products)
-        self.model = Llama(
-            spec,
-            layers,
-            first=first,
-            last=last,
-            dtype=compute_dtype(options),
-            ops=written_out(ops, products) if extra.cpu_ops else ops,
-            recompute=options.checkpoint,
-        )
+        ops = written_out(ops, products) if extra.cpu_ops else ops
+        self.model = CompactModel(spec, options, ops, layers=layers, first=first, last=last)
         self.losses: list[Tensor] = []
         self._pending: Iterator[MicroBatch] = iter(())
 
@@ -155,12 +118,7 @@ class Stage(nn.Module):
         return out
 
     def compute(self, x: Tensor, micro: MicroBatch) -> Tensor:
-        hidden = self.model(x, micro.positions)
-        if not self.model.last:
-            return hidden
-        if self.options.loss == "full":
-            return cross_entropy(self.model.logits(hidden), micro.targets, micro.scale)
-        return _ChunkedLoss.apply(hidden, self.model.head, micro, self.options)
+        return self.model.run(x, micro)
 
     def weight_work(self) -> Callable[[], None]:
         """Call right after a backward pass. Returns what completes that pass's weight gradients."""
@@ -186,10 +144,6 @@ def tuned_stage_options(
     return StageOptions(**vars(best), cpu_ops=on_cpu, packed_weights=on_cpu and can_pack(), grouped_gradients=on_cpu)
 
 
-def compute_dtype(options: StepOptions) -> torch.dtype:
-    return torch.bfloat16 if options.low_precision else torch.float32
-
-
 def require(options: StepOptions, device: torch.device) -> None:
     """Raises Unsupported for a switch that a stage would not honour."""
     packs = StageOptions(**vars(options)).packed_weights
@@ -206,17 +160,11 @@ def require(options: StepOptions, device: torch.device) -> None:
     support.require(options, device)
 
 
-def optimizer_for(module: nn.Module, options: StepOptions, settings: AdamWSettings) -> Optimizer:
-    if options.optimizer == "flat":
-        return FlatAdamW(module, settings, compute_dtype(options))
-    return TorchAdamW(module, settings, fused=options.optimizer == "fused")
-
-
 class Attention:
     """Keeps to the attention back end that is fastest at each shape, as the single-device step does."""
 
     def __init__(self, spec: ModelSpec, options: StepOptions) -> None:
-        self._spec, self._dtype = spec, compute_dtype(options)
+        self._spec, self._dtype = spec, torch.bfloat16 if options.low_precision else torch.float32
         self._own_kernel = "attention" in options.kernels
         self._chosen: dict[tuple[int, int], str | None] = {}
 
@@ -226,4 +174,4 @@ class Attention:
         shape = len(micro.ids), micro.ids.shape[1]
         if shape not in self._chosen:
             self._chosen[shape] = fastest_attention(self._spec, shape, self._dtype, micro.ids.device)
-        return attention_backend(name) if (name := self._chosen[shape]) else nullcontext()
+        return attention_backend(self._chosen[shape])

@@ -7,18 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..batch import Batch
+from ..batch import Batch, MicroBatch
+from ..native.optimizer import optimizer_for
 from ..native.options import StepOptions
 from ..spec import ModelSpec
-from ..trainer import AdamWSettings, Trainer
+from ..trainer import AdamWSettings, TorchTrainer
 from .graphed import GraphedStage, fixed_gradients, stage_class
 from .order import most_in_flight
 from .plan import Plan, require_micro_batches
-from .stage import PLAIN, Attention, MicroBatch, optimizer_for, require, split
+from .stage import PLAIN, Attention, require, split
 from .tracer import Tracer
 
 
-class StagedTrainer(Trainer):
+class StagedTrainer(TorchTrainer):
     """This rank's stages and their optimizer. Every rank of the default process group makes the same calls.
 
     Each rank is given the whole batch, and each gets the loss back. A tied embedding that lies on two ranks gets the
@@ -84,10 +85,7 @@ class StagedTrainer(Trainer):
         return gradients
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        for parameter in self.optimizer.parameters:
-            parameter.grad = torch.empty_like(parameter)
-        for name, view in self._named(lambda parameter: parameter.grad).items():
-            view.copy_(gradients[name])
+        self.optimizer.load_gradients(self._named, gradients)
         self._update(lr, torch.zeros((), device=self.device))
 
     def weights(self) -> dict[str, Tensor]:
@@ -97,10 +95,6 @@ class StagedTrainer(Trainer):
         for stage in self.stages.values():
             stage.model.load(weights)
         self.optimizer.restart()
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def _tie(self, last_rank: int) -> None:
         models = [stage.model for stage in self.stages.values()]

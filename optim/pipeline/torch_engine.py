@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch.distributed.pipelining import PipelineStage
 
+from ..batch import MicroBatch
 from .order import CLASSES
 from .plan import stages_per_rank
-from .stage import MicroBatch, Stage
+from .stage import Stage
 from .staged import StagedTrainer
 from .tracer import Tracer
 
