@@ -1,5 +1,6 @@
 """What every way of training offers, whatever runs underneath: torch, OpenCL or several ranks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,12 @@ class AdamWSettings:
     eps: float = 1e-8
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
+    """0 or less means no clipping, as in Transformers."""
+
+    @property
+    def clip_norm(self) -> float:
+        """The norm to clip to. Where it is infinite, skip the division: a norm that overflowed would give NaN."""
+        return self.max_grad_norm if self.max_grad_norm > 0 else math.inf
 
 
 class Trainer(ABC):

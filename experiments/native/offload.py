@@ -1,5 +1,6 @@
 """The peer for models that do not fit: DeepSpeed ZeRO-Offload, with gradients and AdamW in host memory."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -109,7 +110,7 @@ def _settings(job: Job) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": -(-batch_size // micro_batch),
-        "gradient_clipping": job.adamw.max_grad_norm,
+        "gradient_clipping": job.adamw.clip_norm if job.adamw.clip_norm < math.inf else 0.0,  # its word for none
         "bf16": {"enabled": True},
         "zero_optimization": {
             "stage": 2,

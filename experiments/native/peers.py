@@ -1,5 +1,6 @@
 """What a user would pick instead: Transformers through accelerate, with fused AdamW, each way at its best."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -79,7 +80,8 @@ class Peer(TorchTrainer):
         return total
 
     def _update(self, lr: float) -> None:
-        self._accelerator.clip_grad_norm_(self._model.parameters(), self._settings.max_grad_norm)
+        if self._settings.clip_norm < math.inf:
+            self._accelerator.clip_grad_norm_(self._model.parameters(), self._settings.clip_norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()

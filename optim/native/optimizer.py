@@ -1,5 +1,6 @@
 """Clipping and AdamW behind one interface: torch's own, or one Triton pass over flat buffers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -87,8 +88,8 @@ class TorchAdamW(Optimizer):
         return nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
 
     def step(self, norm: Tensor | None = None) -> None:
-        norm = self.grad_norm() if norm is None else norm
-        nn.utils.clip_grads_with_norm_(self.parameters, self.settings.max_grad_norm, norm)
+        if (limit := self.settings.clip_norm) < math.inf:
+            nn.utils.clip_grads_with_norm_(self.parameters, limit, self.grad_norm() if norm is None else norm)
         self._optimizer.step()
 
     def moments(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
@@ -146,6 +147,8 @@ class FlatAdamW(Optimizer):
         from .kernels.adamw import adamw
 
         self._collect()
+        if self.settings.clip_norm == math.inf:
+            norm = torch.zeros_like(self._lr)
         norm = self.grad_norm() if norm is None else norm.to(self._lr)
         corrections = 1 - self._betas ** self._steps.add_(1)
         buffers = self._master, self._gradient, self._mean, self._square, self._working

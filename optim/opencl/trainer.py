@@ -70,7 +70,7 @@ class OpenCLTrainer(Trainer):
         self.ops = ops = self._ops(self.tuning, Workspace(self.runtime, scratch=True))
         self._schedule, clip = self.runtime.empty("schedule", 1, 3), self.runtime.empty("clip factor", 1, 1)
         self._clear = [ops.clear(slab) for slab in (*self.gradient_slabs, *means, *squares)]
-        self._update = [ops.clip_factor(self.gradient_slabs, self.settings.max_grad_norm, clip)]
+        self._update = [ops.clip_factor(self.gradient_slabs, self.settings.clip_norm, clip)]
         for slab, *state in zip(self.layout.slabs, self.gradient_slabs, means, squares, self.weight_slabs, strict=True):
             betas, eps = self.settings.betas, self.settings.eps
             self._update.append(ops.adamw(slab.decayed, betas, eps, self._schedule, clip, *state))

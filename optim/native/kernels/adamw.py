@@ -50,7 +50,7 @@ def adamw(
 ) -> None:
     """Update flat buffers in place. The first `decayed` weights decay. `corrections` holds both 1 - beta ** step."""
     size, (beta1, beta2) = len(master), settings.betas
-    constants = 1 - beta1, 1 - beta2, settings.eps, settings.weight_decay, settings.max_grad_norm
+    constants = 1 - beta1, 1 - beta2, settings.eps, settings.weight_decay, settings.clip_norm
     _adamw[triton.cdiv(size, BLOCK),](
         master, gradient, mean, square, working, lr, norm, corrections, size, decayed, *map(float, constants), BLOCK
     )

@@ -29,5 +29,5 @@ TEAM_KERNEL void clip_factor(const int count, const float max_norm, IN(squares),
             sum = next;
         }
     const float factor = max_norm / (sqrt(lane_max(team_sum((floatv)sum))) + 1e-6f);
-    if (get_global_id(0) == 0) AT(clip, 0, 0) = factor > 1.0f ? 1.0f : factor;  // fmin would hide a NaN
+    if (get_global_id(0) == 0) AT(clip, 0, 0) = factor > 1.0f || isinf(max_norm) ? 1.0f : factor;  // fmin would hide a NaN
 }
