@@ -34,7 +34,7 @@ KINDS = {
     "norms": r"_norm_",
     "RoPE": r"_rope_",
     "cross-entropy": r"_to_gradient",
-    "fp8 casts": r"_peaks|_cast",
+    "fp8 casts": r"_amaxes|_cast",
     "SwiGLU": r"_swiglu_",
     "other": r"",
 }

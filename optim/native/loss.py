@@ -24,10 +24,10 @@ def cross_entropy(logits: Tensor, targets: Tensor, scale: Tensor | float) -> Ten
 def to_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
     """Overwrite [rows, vocabulary] logits with their gradient, and return each row's unscaled loss."""
     counted, index = targets != IGNORE, targets.clamp(min=0)[:, None]
-    shares = F.log_softmax(logits, dim=1, dtype=torch.float32)
-    losses = -shares.gather(1, index).squeeze(1) * counted
-    shares.exp_().scatter_add_(1, index, shares.new_full(index.shape, -1))
-    torch.mul(shares, (counted * scale)[:, None], out=logits)
+    p = F.log_softmax(logits, dim=1, dtype=torch.float32)
+    losses = -p.gather(1, index).squeeze(1) * counted
+    p.exp_().scatter_add_(1, index, p.new_full(index.shape, -1))
+    torch.mul(p, (counted * scale)[:, None], out=logits)
     return losses
 
 
@@ -79,16 +79,16 @@ def chunked_output(
         x_rows, x_columns = products.operands(x)
         logits = multiply(x_rows, w_rows)
         losses = convert(logits, targets, scale)
-        d_rows, d_columns = products.operands(logits, gradient=True, peak=scale)
+        d_rows, d_columns = products.operands(logits, gradient=True, amax=scale)
         accumulate(head, d_columns, x_columns)
         return losses, multiply(d_rows, w_columns)
 
     def run_in_epilogue(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         from .kernels.softmax import logit_gradients
 
-        losses, shares, factors = logit_gradients(x, w_rows.data, targets, scale)
-        accumulate(head, Operand(shares.T), Operand(torch.mul(x, factors, out=torch.empty_like(x)).T))
-        return losses, multiply(Operand(shares), w_columns).mul_(factors)
+        losses, exps, factors = logit_gradients(x, w_rows.data, targets, scale)
+        accumulate(head, Operand(exps.T), Operand(torch.mul(x, factors, out=torch.empty_like(x)).T))
+        return losses, multiply(Operand(exps), w_columns).mul_(factors)
 
     chunks = map(run_in_epilogue if epilogue else run, x.split(rows), targets.split(rows))
     losses, gradients = zip(*chunks, strict=True)

@@ -124,7 +124,7 @@ class FlatAdamW(Optimizer):
         self._master = torch.zeros(size, device=device)
         for parameter in self.parameters:
             parameter.data = self._view(self._master, parameter).copy_(parameter.data)
-        self._gradient, self._mean, self._square = (torch.zeros_like(self._master) for _ in range(3))
+        self._gradient, self._exp_avg, self._exp_avg_sq = (torch.zeros_like(self._master) for _ in range(3))
         self._working = None if dtype == torch.float32 else self._master.to(dtype)
         self._slots = {p: self._view(self._gradient, p) for p in self.parameters}
         for matrix in module.modules():
@@ -151,16 +151,16 @@ class FlatAdamW(Optimizer):
             norm = torch.zeros_like(self._lr)
         norm = self.grad_norm() if norm is None else norm.to(self._lr)
         corrections = 1 - self._betas ** self._steps.add_(1)
-        buffers = self._master, self._gradient, self._mean, self._square, self._working
+        buffers = self._master, self._gradient, self._exp_avg, self._exp_avg_sq, self._working
         adamw(*buffers, self._decayed, self._lr, norm, corrections, self.settings)
 
     def moments(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
-        return {p: (self._view(self._mean, p), self._view(self._square, p)) for p in self.parameters}
+        return {p: (self._view(self._exp_avg, p), self._view(self._exp_avg_sq, p)) for p in self.parameters}
 
     def restart(self, steps: int = 0) -> None:
         self._steps.fill_(steps)
-        self._mean.zero_()
-        self._square.zero_()
+        self._exp_avg.zero_()
+        self._exp_avg_sq.zero_()
         if self._working is not None:
             self._working.copy_(self._master)
 

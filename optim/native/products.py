@@ -80,13 +80,13 @@ class Products:
         self._stream = torch.cuda.Stream() if overlap else None
         self._in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
-    def operands(self, x: Tensor, gradient: bool = False, peak: Tensor | None = None) -> Operands:
-        """`peak` bounds the magnitudes in `x`, where that is known."""
+    def operands(self, x: Tensor, gradient: bool = False, amax: Tensor | None = None) -> Operands:
+        """`amax` bounds the magnitudes in `x`, where that is known."""
         if not self.fp8:
             return Operand(x), Operand(x.T)
         from .kernels.quantize import quantize
 
-        return both_ways(*quantize(x, torch.float8_e5m2 if gradient else torch.float8_e4m3fn, peak))
+        return both_ways(*quantize(x, torch.float8_e5m2 if gradient else torch.float8_e4m3fn, amax))
 
     def forward(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The layer's output for x of [rows, inputs], and the four tensors that `backward` needs."""

@@ -74,34 +74,34 @@ class PlainOps:
         """Overwrites `gate_up` with its gradient."""
         return [self._elementwise("swiglu_backward", d_y.rows, d_y.cols, d_y, Written(gate_up, kept=True))]
 
-    def norm(self, x: View, weight: View, eps: float, y: View, scales: View) -> Operation:
-        """RMSNorm of each run of `weight.cols` columns. `scales` keeps one number for each."""
+    def norm(self, x: View, weight: View, eps: float, y: View, rstd: View) -> Operation:
+        """RMSNorm of each run of `weight.cols` columns. `rstd` keeps one number for each."""
         count, per_row, width = segments(x, weight)
         return [
-            self._line(PLAIN, "norm_scales", count, count, per_row, width, float(eps), x, Written(scales)),
-            self._grid(PLAIN, "norm_apply", count, width, per_row, x, weight, scales, Written(y)),
+            self._line(PLAIN, "norm_rstd", count, count, per_row, width, float(eps), x, Written(rstd)),
+            self._grid(PLAIN, "norm_apply", count, width, per_row, x, weight, rstd, Written(y)),
         ]
 
     def norm_backward(
-        self, x: View, weight: View, scales: View, d_y: View, d_x: View, adds_x: bool, d_weight: View, adds_weight: bool
+        self, x: View, weight: View, rstd: View, d_y: View, d_x: View, adds_x: bool, d_weight: View, adds_weight: bool
     ) -> Operation:
         """Sets each gradient, or adds to it. `d_x` may be `d_y`."""
         count, per_row, width = shape = segments(x, weight)
         pulls, to_weight = self.scratch("rows", 1, count), Written(d_weight, adds_weight)
-        inputs = x, weight, scales, pulls, d_y
+        inputs = x, weight, rstd, pulls, d_y
         return [
-            self._line(PLAIN, "norm_backward_weight", width, *shape, x, scales, d_y, adds_weight, to_weight),
+            self._line(PLAIN, "norm_backward_weight", width, *shape, x, rstd, d_y, adds_weight, to_weight),
             self._line(PLAIN, "norm_backward_pulls", count, *shape, x, weight, d_y, Written(pulls)),
             self._grid(PLAIN, "norm_backward_input", count, width, per_row, *inputs, adds_x, Written(d_x, adds_x)),
         ]
 
-    def cross_entropy(self, logits: View, targets: View, share: View, losses: View) -> Operation:
-        """Each row's loss times `share`. Overwrites the logits with the gradient of the sum."""
+    def cross_entropy(self, logits: View, targets: View, scale: View, losses: View) -> Operation:
+        """Each row's loss times `scale`. Overwrites the logits with the gradient of the sum."""
         rows, vocab, lse = logits.rows, logits.cols, self.scratch("rows", 1, logits.rows)
         return [
             self._line(PLAIN, "row_logsumexp", rows, rows, vocab, logits, Written(lse)),
-            self._line(PLAIN, "row_losses", rows, rows, targets, share, lse, logits, Written(losses)),
-            self._grid(PLAIN, "logit_gradients", rows, vocab, targets, share, lse, Written(logits, kept=True)),
+            self._line(PLAIN, "row_losses", rows, rows, targets, scale, lse, logits, Written(losses)),
+            self._grid(PLAIN, "logit_gradients", rows, vocab, targets, scale, lse, Written(logits, kept=True)),
         ]
 
     def attention_saves(self, shape: Heads) -> tuple[int, int]:

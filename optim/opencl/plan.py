@@ -71,7 +71,7 @@ class Plan:
         self._tokens = max(own, split.rows)
         # One upload a step: rows of ids, targets, positions and sort order, then one over the number of targets.
         self._inputs = runtime.empty("the batch", 1, 4 * self._tokens + 1)
-        self._share = self._inputs.col_range(4 * self._tokens, 4 * self._tokens + 1)
+        self._scale = self._inputs.col_range(4 * self._tokens, 4 * self._tokens + 1)
         self.losses = runtime.empty("losses", 1, split.rows) if split.rows else None
         self._tables = [runtime.upload("rotary tables", table.numpy()) for table in rope_tables(spec, length)]
         self._spans = [(start, min(start + micro_batch * length, own)) for start in range(0, own, micro_batch * length)]
@@ -184,9 +184,9 @@ class Plan:
 
     def _norm(self, name: str, x: View, y: View, d_y: View, d_x: View, adds: bool) -> "Piece":
         weight = self._weights[name]
-        scales = self._matrix(f"{name} scales", 1, x.rows * x.cols // weight.cols)
-        backward = self.ops.norm_backward(x, weight, scales, d_y, d_x, adds, *self._gradient(name))
-        return [self.ops.norm(x, weight, self.spec.norm_eps, y, scales)], [backward]
+        rstd = self._matrix(f"{name} rstd", 1, x.rows * x.cols // weight.cols)
+        backward = self.ops.norm_backward(x, weight, rstd, d_y, d_x, adds, *self._gradient(name))
+        return [self.ops.norm(x, weight, self.spec.norm_eps, y, rstd)], [backward]
 
     def _linear(self, name: str, x: View, y: View, d_y: View, d_x: View, residual: View | None = None) -> "Piece":
         ops, weight, bias = self.ops, self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias")
@@ -230,7 +230,7 @@ class Plan:
             logits = self._matrix("logits", x.rows, self._logit_stride).col_range(0, self.spec.vocab)
             operations += [
                 ops.matmul(x, weight, logits, b_t=True),
-                ops.cross_entropy(logits, self._input(1, first, last), self._share, self.losses.col_range(first, last)),
+                ops.cross_entropy(logits, self._input(1, first, last), self._scale, self.losses.col_range(first, last)),
                 ops.matmul(logits, weight, d_x),
                 self._weight_gradient(self._head, x, logits),
             ]

@@ -76,29 +76,29 @@ class FusedOps(TiledAttentionOps):
 
     chunks_loss = True
 
-    def norm(self, x: View, weight: View, eps: float, y: View, scales: View) -> Operation:
+    def norm(self, x: View, weight: View, eps: float, y: View, rstd: View) -> Operation:
         count, per_row, width = segments(x, weight)
         vector, arguments = (
             self._width(x, weight, y),
-            (per_row, width, float(eps), x, weight, Written(y), Written(scales)),
+            (per_row, width, float(eps), x, weight, Written(y), Written(rstd)),
         )
         return [self._teams("fused", "norm", count, width // vector, vector, *arguments)]
 
     def norm_backward(
-        self, x: View, weight: View, scales: View, d_y: View, d_x: View, adds_x: bool, d_weight: View, adds_weight: bool
+        self, x: View, weight: View, rstd: View, d_y: View, d_x: View, adds_x: bool, d_weight: View, adds_weight: bool
     ) -> Operation:
         count, per_row, width = segments(x, weight)
         run = ceil_div(count, max(64, 4 * self.tuning.busy_groups))
         partial, vector = self.scratch("partial sums", ceil_div(count, run), width), self._width(x, weight, d_y, d_x)
-        arguments = count, run, per_row, width, x, weight, scales, d_y, adds_x, Written(d_x, adds_x), Written(partial)
+        arguments = count, run, per_row, width, x, weight, rstd, d_y, adds_x, Written(d_x, adds_x), Written(partial)
         return [
             self._teams("fused", "norm_backward", partial.rows, width // vector, vector, *arguments),
             *self.column_sums(partial, d_weight, adds_weight),
         ]
 
-    def cross_entropy(self, logits: View, targets: View, share: View, losses: View) -> Operation:
+    def cross_entropy(self, logits: View, targets: View, scale: View, losses: View) -> Operation:
         vector = self._width(logits.offset, logits.stride)
-        arguments = logits.cols, targets, share, Written(logits, kept=True), Written(losses)
+        arguments = logits.cols, targets, scale, Written(logits, kept=True), Written(losses)
         return [self._teams("fused", "cross_entropy", logits.rows, logits.cols // vector, vector, *arguments)]
 
     def _width(self, *aligned: View | int) -> int:

@@ -42,22 +42,22 @@ def swiglu(x: Tensor, gate_up: Matrix, down: Matrix, products: Products) -> Tens
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, products: Products) -> Tensor:
-        scale = (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
-        normed = x * scale
-        ctx.save_for_backward(normed, scale)
+        rstd = (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
+        x_hat = x * rstd
+        ctx.save_for_backward(x_hat, rstd)
         ctx.weight, ctx.products = weight, products
-        return normed * weight
+        return x_hat * weight
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
-        (normed, scale), weight = ctx.saved_tensors, ctx.weight
-        both = dy * normed
+        (x_hat, rstd), weight = ctx.saved_tensors, ctx.weight
+        both = dy * x_hat
         ctx.products.add_rows(weight, both.flatten(0, -2))
         along = (both @ weight).unsqueeze(-1)
-        return (dy * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(scale), None, None, None
+        return (dy * weight).addcmul_(x_hat, along, value=-1 / len(weight)).mul_(rstd), None, None, None
 
 
-def _turned(heads: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec, sign: int) -> Tensor:
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec, sign: int) -> Tensor:
     """A copy of [batch, length, q + k + v heads, head_dim]. Queries and keys lie side by side, and turn together."""
     out, count = heads.clone(), spec.heads + spec.kv_heads
     (first, second), (out_first, out_second) = (x[:, :, :count].chunk(2, dim=-1) for x in (heads, out))
@@ -70,7 +70,7 @@ class _SplitRotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> tuple[Tensor, ...]:
         cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
-        ctx.turn = partial(_turned, cos=cos, sin=sin, spec=spec)
+        ctx.turn = partial(_rotated, cos=cos, sin=sin, spec=spec)
         return split_heads(ctx.turn(qkv.unflatten(-1, (-1, spec.head_dim)), sign=1).flatten(-2), spec)
 
     @staticmethod

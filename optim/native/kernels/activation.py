@@ -1,4 +1,4 @@
-"""silu(gate) * up and its gradient, over a merged [rows, 2 * width] of gates and ups."""
+"""silu(gate) * up and its gradient, over a merged [rows, 2 * width] of gates and ups. Computed in fp32."""
 
 import torch
 import triton

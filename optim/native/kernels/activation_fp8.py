@@ -6,17 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import activate, differentiate
-from .quantize import TILE, Quantized, blank, inverse_scale, own_tile, peaks_of, store_both, sweep_plan
+from .quantize import TILE, Quantized, blank, inverse_scale, own_tile, partial_amax, store_both, sweep_plan
 
 SWEEP = 4096
 STEEPEST = 1.1  # silu's slope
 
 
 @triton.jit
-def _swiglu_peaks(
-    gate_up: tl.tensor, peaks: tl.tensor, size: int, sweeps: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _swiglu_amaxes(
+    gate_up: tl.tensor, amaxes: tl.tensor, size: int, sweeps: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """A row of the activation's peaks, and one of its inputs'."""
+    """`amaxes` is [2, programs] fp32: a row for the activation, and one for its inputs."""
     outputs, inputs = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for sweep in range(sweeps):
         index = (tl.program_id(0).to(tl.int64) * sweeps + sweep) * BLOCK + tl.arange(0, BLOCK)
@@ -24,20 +24,20 @@ def _swiglu_peaks(
         gate, up = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
         outputs = tl.maximum(outputs, tl.abs(activate(gate, up)))
         inputs = tl.maximum(inputs, tl.maximum(tl.abs(gate), tl.abs(up)))
-    tl.store(peaks + tl.program_id(0), tl.max(outputs))
-    tl.store(peaks + tl.num_programs(0) + tl.program_id(0), tl.max(inputs))
+    tl.store(amaxes + tl.program_id(0), tl.max(outputs))
+    tl.store(amaxes + tl.num_programs(0) + tl.program_id(0), tl.max(inputs))
 
 
 @triton.jit
 def _swiglu_cast(
-    gate_up: tl.tensor, d_active: tl.tensor, peak: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor,
-    scale_at: tl.tensor, rows: int, WIDTH: tl.constexpr, LARGEST: tl.constexpr, TILE: tl.constexpr,
+    gate_up: tl.tensor, d_active: tl.tensor, amax: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor,
+    scale_at: tl.tensor, rows: int, WIDTH: tl.constexpr, FP8_MAX: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The activation, or with `d_active` its inputs' gradients."""
     row, column = own_tile(WIDTH, TILE)
     inside, at = (row[:, None] < rows) & (column[None, :] < WIDTH), gate_up + row[:, None] * 2 * WIDTH + column[None, :]
     gate, up = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
-    inverse = inverse_scale(tl.load(peak), scale_at, LARGEST)
+    inverse = inverse_scale(tl.load(amax), scale_at, FP8_MAX)
     if d_active is None:
         store_both(activate(gate, up) * inverse, by_rows, by_columns, row, column, rows, WIDTH, WIDTH)
     else:
@@ -49,25 +49,25 @@ def _swiglu_cast(
         )
 
 
-def _cast(gate_up: Tensor, d_active: Tensor | None, peak: Tensor, dtype: torch.dtype) -> Quantized:
+def _cast(gate_up: Tensor, d_active: Tensor | None, amax: Tensor, dtype: torch.dtype) -> Quantized:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     result = blank(rows, width if d_active is None else 2 * width, dtype, gate_up.device)
     _swiglu_cast[triton.cdiv(rows, TILE) * triton.cdiv(width, TILE),](
-        gate_up, d_active, peak, *result, rows, width, torch.finfo(dtype).max, TILE, num_warps=4
+        gate_up, d_active, amax, *result, rows, width, torch.finfo(dtype).max, TILE, num_warps=4
     )
     return result
 
 
 def forward(gate_up: Tensor) -> tuple[Quantized, Tensor]:
-    """The activation in e4m3, and the largest magnitude in `gate_up`, for `backward`."""
+    """From [rows, 2 * width] bf16: the activation, [rows, width] e4m3, and the amax of `gate_up`, for `backward`."""
     size = gate_up.numel() // 2
     programs, sweeps = sweep_plan(size, SWEEP)
-    peaks = torch.empty(2, programs, device=gate_up.device)
-    _swiglu_peaks[programs,](gate_up, peaks, size, sweeps, gate_up.shape[1] // 2, SWEEP, num_warps=8)
-    output_peak, input_peak = peaks.amax(1)
-    return _cast(gate_up, None, output_peak, torch.float8_e4m3fn), input_peak
+    amaxes = torch.empty(2, programs, device=gate_up.device)
+    _swiglu_amaxes[programs,](gate_up, amaxes, size, sweeps, gate_up.shape[1] // 2, SWEEP, num_warps=8)
+    output_amax, input_amax = amaxes.amax(1)
+    return _cast(gate_up, None, output_amax, torch.float8_e4m3fn), input_amax
 
 
-def backward(d_active: Tensor, gate_up: Tensor, input_peak: Tensor) -> Quantized:
-    """In e5m2, scaled by a bound and not by the true peak: the slack costs a few of that format's 30 powers of two."""
-    return _cast(gate_up, d_active, peaks_of(d_active).amax() * input_peak * STEEPEST, torch.float8_e5m2)
+def backward(d_active: Tensor, gate_up: Tensor, input_amax: Tensor) -> Quantized:
+    """In e5m2, scaled by a bound and not by the true amax: the slack costs a few of that format's 30 powers of two."""
+    return _cast(gate_up, d_active, partial_amax(d_active).amax() * input_amax * STEEPEST, torch.float8_e5m2)

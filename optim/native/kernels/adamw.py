@@ -11,26 +11,26 @@ BLOCK = 1024
 
 @triton.jit
 def _adamw(
-    master: tl.tensor, gradient: tl.tensor, mean: tl.tensor, square: tl.tensor, working: tl.tensor,
+    master: tl.tensor, gradient: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, working: tl.tensor,
     lr_at: tl.tensor, norm_at: tl.tensor, corrections: tl.tensor, size: int, decayed: int,
-    rest1: float, rest2: float, eps: float, decay: float, max_norm: float, BLOCK: tl.constexpr,
+    one_minus_beta1: float, one_minus_beta2: float, eps: float, decay: float, max_norm: float, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
     g = tl.load(gradient + index, inside)
-    m = tl.load(mean + index, inside)
-    v = tl.load(square + index, inside)
+    m = tl.load(exp_avg + index, inside)
+    v = tl.load(exp_avg_sq + index, inside)
     w = tl.load(master + index, inside)
     lr = tl.load(lr_at)
     clip = max_norm / (tl.load(norm_at) + 1e-6)
     g *= tl.where(clip > 1, 1.0, clip)  # a norm that is not a number spreads, as it does in torch
-    m += (g - m) * rest1
-    v += (g * g - v) * rest2
+    m += (g - m) * one_minus_beta1
+    v += (g * g - v) * one_minus_beta2
     w *= tl.where(index < decayed, 1 - lr * decay, 1.0)
     step = lr / tl.load(corrections).to(tl.float32)
     w -= step * m / (tl.sqrt(v / tl.load(corrections + 1).to(tl.float32)) + eps)
-    tl.store(mean + index, m, inside)
-    tl.store(square + index, v, inside)
+    tl.store(exp_avg + index, m, inside)
+    tl.store(exp_avg_sq + index, v, inside)
     tl.store(master + index, w, inside)
     if working is not None:
         tl.store(working + index, w, inside)
@@ -39,8 +39,8 @@ def _adamw(
 def adamw(
     master: Tensor,
     gradient: Tensor,
-    mean: Tensor,
-    square: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
     working: Tensor | None,
     decayed: int,
     lr: Tensor,
@@ -48,9 +48,20 @@ def adamw(
     corrections: Tensor,
     settings: AdamWSettings,
 ) -> None:
-    """Update flat buffers in place. The first `decayed` weights decay. `corrections` holds both 1 - beta ** step."""
+    """In place, on flat fp32 buffers and bf16 `working`. The first `decayed` decay. `corrections`: 1 - betas ** t."""
     size, (beta1, beta2) = len(master), settings.betas
     constants = 1 - beta1, 1 - beta2, settings.eps, settings.weight_decay, settings.clip_norm
     _adamw[triton.cdiv(size, BLOCK),](
-        master, gradient, mean, square, working, lr, norm, corrections, size, decayed, *map(float, constants), BLOCK
+        master,
+        gradient,
+        exp_avg,
+        exp_avg_sq,
+        working,
+        lr,
+        norm,
+        corrections,
+        size,
+        decayed,
+        *map(float, constants),
+        BLOCK,
     )

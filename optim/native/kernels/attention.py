@@ -1,7 +1,7 @@
 """Causal grouped attention over the merged QKV, with RoPE's backward pass in the epilogues.
 
 The reference is `layers.attention`. The backward pass is two kernels that each own their output, so it needs no
-atomics, no fp32 buffer, and no passes afterwards to sum over heads, cast, turn or merge.
+atomics, no fp32 buffer, and no passes afterwards to sum over heads, cast, rotate or merge.
 """
 
 import math
@@ -54,41 +54,41 @@ def _constants(spec: ModelSpec, tile: Tile) -> dict[str, float]:
 
 
 def forward(qkv: Tensor, starts: Tensor | None, spec: ModelSpec, tile: Tile) -> tuple[Tensor, Tensor]:
-    """The output, and the base-2 logarithm of each softmax's denominator as [batch, heads, length]."""
+    """out [B, T, H * D] in qkv's dtype, and lse [B, H, T] in base 2: fp32, because the backward pass subtracts it."""
     batch, length, _ = qkv.shape
     out = qkv.new_empty(batch, length, spec.qkv_widths[0])
-    log_totals = torch.empty(batch, spec.heads, length, device=qkv.device)
+    lse = torch.empty(batch, spec.heads, length, device=qkv.device)
     attention_forward[spec.heads, triton.cdiv(length, tile.own), batch](
-        _tiled(qkv, tile.own, spec), _tiled(qkv, tile.step, spec), out, log_totals, starts, length,
+        _tiled(qkv, tile.own, spec), _tiled(qkv, tile.step, spec), out, lse, starts, length,
         **_constants(spec, tile),
     )  # fmt: skip
-    return out, log_totals
+    return out, lse
 
 
 class Saved(NamedTuple):
-    qkv: Tensor
+    qkv: Tensor  # [B, T, (H + 2 * KV) * D], after RoPE
     out: Tensor
-    log_totals: Tensor
-    cos: Tensor
+    lse: Tensor
+    cos: Tensor  # [T, D / 2] fp32, or [B, T, D / 2] for packed documents
     sin: Tensor
-    starts: Tensor | None
+    starts: Tensor | None  # [B, T] int32
     ends: Tensor | None
 
 
-def query_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, spec: ModelSpec, tile: Tile) -> None:
+def query_gradients(saved: Saved, d_out: Tensor, delta: Tensor, d_qkv: Tensor, spec: ModelSpec, tile: Tile) -> None:
     batch, length, _ = d_qkv.shape
     attention_queries[spec.heads, triton.cdiv(length, tile.own), batch](
         _tiled(saved.qkv, tile.own, spec), _tiled(saved.qkv, tile.step, spec),
-        _tiled(saved.out, tile.own, spec), _tiled(d_out, tile.own, spec), saved.log_totals, means,
+        _tiled(saved.out, tile.own, spec), _tiled(d_out, tile.own, spec), saved.lse, delta,
         d_qkv, saved.cos, saved.sin, saved.starts, length, saved.cos.shape[:-1].numel(), **_constants(spec, tile),
     )  # fmt: skip
 
 
-def key_gradients(saved: Saved, d_out: Tensor, means: Tensor, d_qkv: Tensor, spec: ModelSpec, tile: Tile) -> None:
+def key_gradients(saved: Saved, d_out: Tensor, delta: Tensor, d_qkv: Tensor, spec: ModelSpec, tile: Tile) -> None:
     batch, length, _ = d_qkv.shape
     attention_keys[spec.kv_heads, batch, triton.cdiv(length, tile.own)](
         _tiled(saved.qkv, tile.own, spec), _tiled(saved.qkv, tile.step, spec),
-        _tiled(d_out, tile.step, spec), _in_rows(saved.log_totals, tile.step), _in_rows(means, tile.step),
+        _tiled(d_out, tile.step, spec), _in_rows(saved.lse, tile.step), _in_rows(delta, tile.step),
         d_qkv, saved.cos, saved.sin, saved.ends, length, saved.cos.shape[:-1].numel(),
         **_constants(spec, tile), RAGGED=length % tile.step != 0,
     )  # fmt: skip
@@ -104,16 +104,16 @@ class _Attention(torch.autograd.Function):
             f"{spec.qkv_widths} length<2^{qkv.shape[1].bit_length()} packed={bounds is not None}",
         )
         run = partial(forward, qkv, starts, spec)
-        out, log_totals = run(fastest_tile(run, FORWARD_TILES, qkv, f"attention {ctx.problem}"))
-        ctx.save_for_backward(qkv, out, log_totals, cos, sin, starts, ends)
+        out, lse = run(fastest_tile(run, FORWARD_TILES, qkv, f"attention {ctx.problem}"))
+        ctx.save_for_backward(qkv, out, lse, cos, sin, starts, ends)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         saved = Saved(*ctx.saved_tensors)
-        means, d_qkv = torch.empty_like(saved.log_totals), torch.empty_like(saved.qkv)
+        delta, d_qkv = torch.empty_like(saved.lse), torch.empty_like(saved.qkv)
         for launch, tiles in ((query_gradients, QUERY_TILES), (key_gradients, KEY_TILES)):
-            run = partial(launch, saved, d_out.contiguous(), means, d_qkv, ctx.spec)
+            run = partial(launch, saved, d_out.contiguous(), delta, d_qkv, ctx.spec)
             run(fastest_tile(run, tiles, d_qkv, f"{launch.__name__} {ctx.problem}"))
         return d_qkv, None, None, None, None
 

@@ -1,4 +1,8 @@
-"""The three Triton programs of `attention`: forward, the queries' gradient, and the keys' and values'."""
+"""The three Triton programs of `attention`: forward, the queries' gradient, and the keys' and values'.
+
+Names are FlashAttention's. A program keeps OWN tokens of one side, read through `owned`, and visits the other STEP at a
+time, through `stepped`: both describe the [B * T, (H + 2 * KV) * D] QKV. Products take its dtype and sum in fp32.
+"""
 
 import triton
 import triton.language as tl
@@ -18,7 +22,7 @@ def _in_registers(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_turned_back(
+def _store_unrotated(
     at: tl.tensor, x: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor
 ) -> None:
     half: tl.constexpr = x.shape[1] // 2
@@ -31,16 +35,16 @@ def _store_turned_back(
 
 @triton.jit
 def attention_forward(
-    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, log_totals: tl.tensor, starts: tl.tensor, length: int,
+    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, lse: tl.tensor, starts: tl.tensor, length: int,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     head, base = tl.program_id(0), tl.program_id(2) * length
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN  # the longest rows go first
     query, keys = first + tl.arange(0, OWN), (HEADS + head // (HEADS // KV_HEADS)) * DIM
-    q = owned.load([base + first, head * DIM])
-    peak, total = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
-    mixed = tl.zeros((OWN, DIM), tl.float32)
+    q = owned.load([base + first, head * DIM])  # [OWN, DIM]
+    row_max, row_sum = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
+    acc = tl.zeros((OWN, DIM), tl.float32)  # p @ v, not yet divided by row_sum
     low, masked_from = 0, first // STEP * STEP
     if starts is not None:
         start = tl.load(starts + base + query, query < length, 0)
@@ -48,40 +52,40 @@ def attention_forward(
         masked_from = low
     for masked in tl.static_range(2):
         for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
-            scores = _scores(q, stepped.load([base + at, keys]))
+            scores = _scores(q, stepped.load([base + at, keys]))  # [OWN, STEP] fp32
             if masked:
                 key = at + tl.arange(0, STEP)[None, :]
                 seen = key <= query[:, None]
                 if starts is not None:
                     seen &= key >= start[:, None]
                 scores = tl.where(seen, scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            shares, shrink = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-            total, peak = total * shrink + tl.sum(shares, 1), higher
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+            p, alpha = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+            row_sum, row_max = row_sum * alpha + tl.sum(p, 1), new_max
             v = stepped.load([base + at, keys + KV_HEADS * DIM])
-            mixed = tl.dot(shares.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
+            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
     row = (base + query).to(tl.int64)
     at_out = out + (row[:, None] * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
-    tl.store(at_out, mixed * (1 / total)[:, None], query[:, None] < length)
-    tl.store(log_totals + base.to(tl.int64) * HEADS + head * length + query, peak + tl.log2(total), query < length)
+    tl.store(at_out, acc * (1 / row_sum)[:, None], query[:, None] < length)
+    tl.store(lse + base.to(tl.int64) * HEADS + head * length + query, row_max + tl.log2(row_sum), query < length)
 
 
 @triton.jit
 def attention_queries(
-    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, d_out: tl.tensor, log_totals: tl.tensor, means: tl.tensor,
+    owned: tl.tensor, stepped: tl.tensor, out: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
     d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, starts: tl.tensor, length: int, period: int,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The queries' gradient. Also leaves each row's mean of its shares' gradients, for the keys' kernel."""
+    """The queries' gradient. Also leaves delta = rowsum(out * d_out), [B, H, T] fp32, for the keys' kernel."""
     head, base = tl.program_id(0), tl.program_id(2) * length
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * OWN
     query, keys = first + tl.arange(0, OWN), (HEADS + head // (HEADS // KV_HEADS)) * DIM
     q, do = owned.load([base + first, head * DIM]), d_out.load([base + first, head * DIM])
-    mean = tl.sum(out.load([base + first, head * DIM]).to(tl.float32) * do.to(tl.float32), 1)
-    statistic = base.to(tl.int64) * HEADS + head * length + query
-    tl.store(means + statistic, mean, query < length)
-    log_total = tl.load(log_totals + statistic, query < length, float("inf"))
+    row_delta = tl.sum(out.load([base + first, head * DIM]).to(tl.float32) * do.to(tl.float32), 1)
+    stat = base.to(tl.int64) * HEADS + head * length + query
+    tl.store(delta + stat, row_delta, query < length)
+    row_lse = tl.load(lse + stat, query < length, float("inf"))
     dq = tl.zeros((OWN, DIM), tl.float32)
     low, masked_from = 0, first // STEP * STEP
     if starts is not None:
@@ -91,28 +95,28 @@ def attention_queries(
     for masked in tl.static_range(1, -1, -1):  # in the other order, ptxas waits after every matrix instruction
         for at in range(masked_from if masked else low, first + OWN if masked else masked_from, STEP):
             k = stepped.load([base + at, keys])
-            scores, d_shares = _scores(q, k), _scores(do, stepped.load([base + at, keys + KV_HEADS * DIM]))
-            shares = tl.exp2(scores * SCALE - log_total[:, None])
+            scores, dp = _scores(q, k), _scores(do, stepped.load([base + at, keys + KV_HEADS * DIM]))
+            p = tl.exp2(scores * SCALE - row_lse[:, None])
             if masked:
                 key = at + tl.arange(0, STEP)[None, :]
                 seen = key <= query[:, None]
                 if starts is not None:
                     seen &= key >= start[:, None]
-                shares = tl.where(seen, shares, 0.0)
-            dq = tl.dot((shares * (d_shares - mean[:, None])).to(k.dtype), k, dq, input_precision="ieee")
+                p = tl.where(seen, p, 0.0)
+            dq = tl.dot((p * (dp - row_delta[:, None])).to(k.dtype), k, dq, input_precision="ieee")
     row = (base + query)[:, None]
     target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * DIM
-    _store_turned_back(target, dq * DIM**-0.5, cos, sin, row % period, query[:, None] < length)
+    _store_unrotated(target, dq * DIM**-0.5, cos, sin, row % period, query[:, None] < length)
 
 
 @triton.jit
 def attention_keys(
-    owned: tl.tensor, stepped: tl.tensor, d_out: tl.tensor, log_totals: tl.tensor, means: tl.tensor,
+    owned: tl.tensor, stepped: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
     d_qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, ends: tl.tensor, length: int, period: int,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr, RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of keys and values, summed over the query heads that share them. Scores are transposed here."""
+    """The gradients of keys and values, summed over the query heads that share them. Scores are [keys, queries]."""
     kv_head, base, first = tl.program_id(0), tl.program_id(1) * length, tl.program_id(2) * OWN
     key = first + tl.arange(0, OWN)
     group: tl.constexpr = HEADS // KV_HEADS
@@ -131,22 +135,22 @@ def attention_keys(
         for turn in range(tl.cdiv((masked_to if masked else high) - low, STEP) * group):
             at, head = low + turn // group * STEP, kv_head * group + turn % group
             query = at + tl.arange(0, STEP)
-            statistic = [tl.program_id(1) * HEADS + head, at]
+            stat = [tl.program_id(1) * HEADS + head, at]
             q, do = stepped.load([base + at, head * DIM]), d_out.load([base + at, head * DIM])
-            log_total, mean = log_totals.load(statistic), means.load(statistic)
-            scores, d_shares = _scores(k, q), _scores(v, do)
-            shares = tl.exp2(scores * SCALE - log_total)
+            row_lse, row_delta = lse.load(stat), delta.load(stat)  # [1, STEP] fp32
+            scores, dp = _scores(k, q), _scores(v, do)
+            p = tl.exp2(scores * SCALE - row_lse)
             if masked:
                 seen = (key[:, None] <= query[None, :]) & (query[None, :] < length)
                 if ends is not None:
                     seen &= query[None, :] < end[:, None]
-                shares = tl.where(seen, shares, 0.0)
+                p = tl.where(seen, p, 0.0)
             elif RAGGED:
-                shares = tl.where(query[None, :] < length, shares, 0.0)
-            d_scores = (shares * (d_shares - mean)).to(q.dtype)
-            dv = tl.dot(shares.to(do.dtype), do, dv, input_precision="ieee")
-            dk = tl.dot(d_scores, q, dk, input_precision="ieee")
+                p = tl.where(query[None, :] < length, p, 0.0)
+            ds = (p * (dp - row_delta)).to(q.dtype)
+            dv = tl.dot(p.to(do.dtype), do, dv, input_precision="ieee")
+            dk = tl.dot(ds, q, dk, input_precision="ieee")
     row, inside = (base + key)[:, None], key[:, None] < length
     target = d_qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
-    _store_turned_back(target, dk * DIM**-0.5, cos, sin, row % period, inside)
+    _store_unrotated(target, dk * DIM**-0.5, cos, sin, row % period, inside)
     tl.store(target + KV_HEADS * DIM + tl.arange(0, DIM)[None, :], dv, inside)

@@ -69,7 +69,7 @@ def _down_backward(
 
 
 def forward(x: Tensor, weight: Tensor, tile: Tile | None = None, lean: bool = False) -> tuple[Tensor, Tensor]:
-    """x @ weight.T, which is the merged gates and ups, and their activation.
+    """x @ weight.T, the merged gates and ups [N, 2 * F], and their activation [N, F]: x's dtype, from fp32 sums.
 
     With `lean` the ups are never stored, and the activation is a view of their place.
     """
@@ -85,7 +85,7 @@ def forward(x: Tensor, weight: Tensor, tile: Tile | None = None, lean: bool = Fa
 
 
 def backward(dy: Tensor, weight: Tensor, gate_up: Tensor, tile: Tile | None = None, lean: bool = False) -> Tensor:
-    """The gradient of the gates and ups, from that of the down projection's output and that projection's weight."""
+    """The gates' and ups' gradient [N, 2 * F], from the down projection's `dy` [N, C] and its weight [C, F]."""
     problem = f"down {list(weight.shape)} {lean=}"
     tile = tile or fastest_tile(partial(backward, dy, weight, gate_up, lean=lean), BACKWARD_TILES, dy, problem)
     d_gate_up = torch.empty_like(gate_up)

@@ -1,6 +1,6 @@
 """The residual sum and RMSNorm in one pass each way. The reference is `layers.add_norm`.
 
-The backward pass divides the output by the weight to get the unit vector back. The next product keeps that output
+The backward pass divides the output by the weight to get x_hat = x * rstd back. The next product keeps that output
 anyway, so the fp32 stream is neither stored nor read again.
 """
 
@@ -27,48 +27,48 @@ def _load_weight(weight: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> t
 
 @triton.jit
 def _norm_forward(
-    stream: tl.tensor, branch: tl.tensor, weight: tl.tensor, summed: tl.tensor, normed: tl.tensor, scales: tl.tensor,
+    stream: tl.tensor, branch: tl.tensor, weight: tl.tensor, summed: tl.tensor, normed: tl.tensor, rstd: tl.tensor,
     rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside, index = (row < rows) & (column < WIDTH), row * WIDTH + column
-    x = tl.load(stream + index, inside, 0.0).to(tl.float32)
+    x = tl.load(stream + index, inside, 0.0).to(tl.float32)  # [ROWS, BLOCK]; all arithmetic is fp32
     if branch is not None:
         x += tl.load(branch + index, inside, 0.0).to(tl.float32)
         tl.store(summed + index, x, inside)
-    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-    tl.store(scales + row, scale, row < rows)
-    tl.store(normed + index, x * scale * _load_weight(weight, column, WIDTH), inside)
+    row_rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    tl.store(rstd + row, row_rstd, row < rows)
+    tl.store(normed + index, x * row_rstd * _load_weight(weight, column, WIDTH), inside)
 
 
 @triton.jit
 def _norm_backward(
-    d_summed: tl.tensor, d_normed: tl.tensor, normed: tl.tensor, weight: tl.tensor, scales: tl.tensor,
+    d_summed: tl.tensor, d_normed: tl.tensor, normed: tl.tensor, weight: tl.tensor, rstd: tl.tensor,
     d_stream: tl.tensor, d_branch: tl.tensor, d_weight: tl.tensor,
     rows: int, tiles: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     w = _load_weight(weight, column, WIDTH)
     inverse = 1 / w
-    partial = tl.zeros((ROWS, BLOCK), tl.float32)
+    dw = tl.zeros((ROWS, BLOCK), tl.float32)  # leaves as one row of d_weight, [programs, WIDTH] fp32
     for tile in range(tiles):
         row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
         inside, index = (row < rows) & (column < WIDTH), row * WIDTH + column
-        scale = tl.load(scales + row, row < rows, 0.0)
-        unit = tl.load(normed + index, inside, 0.0).to(tl.float32) * inverse
+        row_rstd = tl.load(rstd + row, row < rows, 0.0)
+        x_hat = tl.load(normed + index, inside, 0.0).to(tl.float32) * inverse
         dy = tl.load(d_normed + index, inside, 0.0).to(tl.float32)
         if d_summed is not None:
             dx = tl.load(d_summed + index, inside, 0.0).to(tl.float32)
         else:
             dx = tl.zeros((ROWS, BLOCK), tl.float32)
-        partial += dy * unit
+        dw += dy * x_hat
         dy *= w
-        dx += (dy - unit * (tl.sum(dy * unit, 1, keep_dims=True) / WIDTH)) * scale
+        dx += (dy - x_hat * (tl.sum(dy * x_hat, 1, keep_dims=True) / WIDTH)) * row_rstd
         tl.store(d_stream + index, dx, inside)
         if d_branch is not None:
             tl.store(d_branch + index, dx, inside)
-    tl.store(d_weight + tl.program_id(0) * WIDTH + column, tl.sum(partial, 0, keep_dims=True), column < WIDTH)
+    tl.store(d_weight + tl.program_id(0) * WIDTH + column, tl.sum(dw, 0, keep_dims=True), column < WIDTH)
 
 
 def _tiling(width: int) -> dict[str, int]:
@@ -109,19 +109,19 @@ class _AddNorm(torch.autograd.Function):
         branch = None if branch is None else branch.contiguous()
         rows, tiling = stream.numel() // len(weight), _tiling(len(weight))
         summed = stream.view_as(stream) if branch is None else torch.empty_like(stream)
-        normed, scales = torch.empty_like(stream, dtype=dtype), weight.new_empty(rows)
+        normed, rstd = torch.empty_like(stream, dtype=dtype), weight.new_empty(rows)  # [..., WIDTH]; [rows] fp32
         _norm_forward[triton.cdiv(rows, tiling["ROWS"]),](
-            stream, branch, weight, summed, normed, scales, rows, eps, **tiling
+            stream, branch, weight, summed, normed, rstd, rows, eps, **tiling
         )
-        ctx.save_for_backward(normed, scales)
+        ctx.save_for_backward(normed, rstd)
         ctx.weight, ctx.products = weight, products
         ctx.set_materialize_grads(False)
         return _upper_halves(summed) if mixed else summed, normed
 
     @staticmethod
     def backward(ctx: Any, d_summed: Tensor | None, d_normed: Tensor | None) -> tuple[Tensor | None, ...]:
-        (normed, scales), weight, (stream_dtype, branch_dtype) = ctx.saved_tensors, ctx.weight, ctx.dtypes
-        rows, tiling = len(scales), _tiling(len(weight))
+        (normed, rstd), weight, (stream_dtype, branch_dtype) = ctx.saved_tensors, ctx.weight, ctx.dtypes
+        rows, tiling = len(rstd), _tiling(len(weight))
         tiles = triton.cdiv(rows, tiling["ROWS"] * BACKWARD_PROGRAMS)
         programs = triton.cdiv(rows, tiling["ROWS"] * tiles)
         d_stream, partials = torch.empty_like(normed, dtype=stream_dtype), weight.new_empty(programs, len(weight))
@@ -129,7 +129,7 @@ class _AddNorm(torch.autograd.Function):
         cast = None if branch_dtype in (None, stream_dtype) else torch.empty_like(normed, dtype=branch_dtype)
         d_normed = torch.zeros_like(normed) if d_normed is None else d_normed
         incoming = None if d_summed is None else d_summed.contiguous(), d_normed.contiguous()
-        _norm_backward[programs,](*incoming, normed, weight, scales, d_stream, cast, partials, rows, tiles, **tiling)
+        _norm_backward[programs,](*incoming, normed, weight, rstd, d_stream, cast, partials, rows, tiles, **tiling)
         d_branch = None if branch_dtype is None else d_stream if cast is None else cast
         d_weight = partials.sum(0) if ctx.products is None else ctx.products.add_rows(weight, partials)
         return d_stream, d_branch, d_weight, None, None, None, None

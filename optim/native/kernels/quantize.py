@@ -9,22 +9,22 @@ SWEEP, SWEEP_PROGRAMS = 8192, 1024
 TILE = 64
 
 Quantized = tuple[Tensor, Tensor, Tensor]
-"""`x / scale`, its contiguous transpose, and the scale."""
+"""`x / scale` as [rows, columns] fp8, its contiguous transpose, and the scale, one fp32 number."""
 
 
 @triton.jit
-def _peaks(x: tl.tensor, peaks: tl.tensor, size: int, sweeps: int, BLOCK: tl.constexpr) -> None:
-    peak = tl.zeros((BLOCK,), tl.float32)
+def _amaxes(x: tl.tensor, amaxes: tl.tensor, size: int, sweeps: int, BLOCK: tl.constexpr) -> None:
+    amax = tl.zeros((BLOCK,), tl.float32)
     for sweep in range(sweeps):
         index = (tl.program_id(0).to(tl.int64) * sweeps + sweep) * BLOCK + tl.arange(0, BLOCK)
-        peak = tl.maximum(peak, tl.abs(tl.load(x + index, index < size, 0.0).to(tl.float32)))
-    tl.store(peaks + tl.program_id(0), tl.max(peak))
+        amax = tl.maximum(amax, tl.abs(tl.load(x + index, index < size, 0.0).to(tl.float32)))
+    tl.store(amaxes + tl.program_id(0), tl.max(amax))
 
 
 @triton.jit
-def inverse_scale(peak: tl.tensor, scale_at: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+def inverse_scale(amax: tl.tensor, scale_at: tl.tensor, FP8_MAX: tl.constexpr) -> tl.tensor:
     """The first program also stores the scale."""
-    scale = tl.maximum(peak, 1e-30) / LARGEST
+    scale = tl.maximum(amax, 1e-30) / FP8_MAX
     if tl.program_id(0) == 0:
         tl.store(scale_at, scale)
     return 1 / scale
@@ -47,36 +47,36 @@ def store_both(
     tl.store(by_rows + index, values.to(by_rows.dtype.element_ty), inside)
     tl.debug_barrier()
     raw = tl.load(by_rows.to(tl.pointer_type(tl.int8)) + index, inside)
-    turned = column[:, None] * rows + row[None, :]
-    tl.store(by_columns.to(tl.pointer_type(tl.int8)) + turned, tl.trans(raw), tl.trans(inside))
+    transposed = column[:, None] * rows + row[None, :]
+    tl.store(by_columns.to(tl.pointer_type(tl.int8)) + transposed, tl.trans(raw), tl.trans(inside))
 
 
 @triton.jit
 def _cast(
-    x: tl.tensor, peaks: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, scale_at: tl.tensor,
-    rows: int, columns: int, peak_count: int, LARGEST: tl.constexpr, PEAKS: tl.constexpr, TILE: tl.constexpr,
+    x: tl.tensor, amaxes: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, scale_at: tl.tensor,
+    rows: int, columns: int, count: int, FP8_MAX: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = own_tile(columns, TILE)
     inside = (row[:, None] < rows) & (column[None, :] < columns)
     values = tl.load(x + row[:, None] * columns + column[None, :], inside, 0.0).to(tl.float32)
-    peak = tl.max(tl.load(peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < peak_count, 0.0))
+    amax = tl.max(tl.load(amaxes + tl.arange(0, PARTS), tl.arange(0, PARTS) < count, 0.0))
     store_both(
-        values * inverse_scale(peak, scale_at, LARGEST), by_rows, by_columns, row, column, rows, columns, columns
+        values * inverse_scale(amax, scale_at, FP8_MAX), by_rows, by_columns, row, column, rows, columns, columns
     )
 
 
 def sweep_plan(size: int, block: int) -> tuple[int, int]:
-    """How many programs look for the peak of this many values, and how many blocks each takes."""
+    """How many programs look for the amax of this many values, and how many blocks each takes."""
     sweeps = triton.cdiv(size, block * SWEEP_PROGRAMS)
     return triton.cdiv(size, block * sweeps), sweeps
 
 
-def peaks_of(x: Tensor) -> Tensor:
-    """The largest magnitude in each of at most SWEEP_PROGRAMS parts of a contiguous tensor."""
+def partial_amax(x: Tensor) -> Tensor:
+    """The amax, or largest magnitude, of each of at most SWEEP_PROGRAMS parts of a contiguous tensor, in fp32."""
     programs, sweeps = sweep_plan(x.numel(), SWEEP)
-    peaks = torch.empty(programs, device=x.device)
-    _peaks[programs,](x, peaks, x.numel(), sweeps, SWEEP, num_warps=8)
-    return peaks
+    amaxes = torch.empty(programs, device=x.device)
+    _amaxes[programs,](x, amaxes, x.numel(), sweeps, SWEEP, num_warps=8)
+    return amaxes
 
 
 def blank(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Quantized:
@@ -84,11 +84,11 @@ def blank(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> 
     return by_rows, by_rows.new_empty(columns, rows), torch.empty((), device=device)
 
 
-def quantize(x: Tensor, dtype: torch.dtype, peak: Tensor | None = None) -> Quantized:
-    """The scale maps the largest magnitude to `dtype`'s. A known bound on it, `peak`, saves a pass over `x`."""
+def quantize(x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Quantized:
+    """The scale maps the largest magnitude to `dtype`'s. A known bound on it, `amax`, saves a pass over `x`."""
     x = x.contiguous()
     rows, columns = x.shape
-    peaks, result = peaks_of(x) if peak is None else peak, blank(rows, columns, dtype, x.device)
-    sizes = rows, columns, peaks.numel(), torch.finfo(dtype).max, SWEEP_PROGRAMS, TILE
-    _cast[triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE),](x, peaks, *result, *sizes, num_warps=4)
+    amaxes, result = partial_amax(x) if amax is None else amax, blank(rows, columns, dtype, x.device)
+    sizes = rows, columns, amaxes.numel(), torch.finfo(dtype).max, SWEEP_PROGRAMS, TILE
+    _cast[triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE),](x, amaxes, *result, *sizes, num_warps=4)
     return result

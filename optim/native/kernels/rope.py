@@ -1,4 +1,4 @@
-"""RoPE in place in the merged QKV; backward, the inverse turn and the merge in one pass. See `layers.split_rotate`."""
+"""RoPE in place in the merged QKV; backward, its inverse and the merge in one pass. See `layers.split_rotate`."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ TOKENS = 32
 
 
 @triton.jit
-def _turn(
+def _rotate(
     source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, angle: tl.tensor, inside: tl.tensor,
     SIGN: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -27,13 +27,13 @@ def _turn(
 @triton.jit
 def _rope_forward(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: int, period: int,
-    TURNED: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    ROTATED: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0) % TURNED
-    token = tl.program_id(0) // TURNED * TOKENS + tl.arange(0, TOKENS)[:, None]
+    head = tl.program_id(0) % ROTATED
+    token = tl.program_id(0) // ROTATED * TOKENS + tl.arange(0, TOKENS)[:, None]
     pair = tl.arange(0, BLOCK)[None, :]
     at = qkv + token.to(tl.int64) * WIDTH + head * 2 * HALF + pair
-    _turn(at, at, cos, sin, token % period * HALF + pair, (token < tokens) & (pair < HALF), 1.0, HALF)
+    _rotate(at, at, cos, sin, token % period * HALF + pair, (token < tokens) & (pair < HALF), 1.0, HALF)
 
 
 @triton.jit
@@ -51,12 +51,12 @@ def _rope_backward(
     batch, place = (token // length).to(tl.int64), (token % length).to(tl.int64)
     target = d_qkv + (token.to(tl.int64) * every + head) * 2 * HALF + pair
     if head < HEADS:
-        _turn(
+        _rotate(
             dq + batch * q_batch + place * q_token + head * q_head + pair, target, cos, sin, angle, inside, -1.0, HALF
         )
     elif head < HEADS + KV_HEADS:
         key = dk + batch * k_batch + place * k_token + (head - HEADS) * k_head + pair
-        _turn(key, target, cos, sin, angle, inside, -1.0, HALF)
+        _rotate(key, target, cos, sin, angle, inside, -1.0, HALF)
     else:
         value = dv + batch * v_batch + place * v_token + (head - HEADS - KV_HEADS) * v_head + pair
         tl.store(target, tl.load(value, inside), inside)
@@ -64,10 +64,10 @@ def _rope_backward(
 
 
 def rotate_in_place(qkv: Tensor, cos: Tensor, sin: Tensor, spec: ModelSpec) -> Tensor:
-    qkv = qkv.contiguous()
-    tokens, half, turned = qkv.shape[0] * qkv.shape[1], spec.head_dim // 2, spec.heads + spec.kv_heads
-    _rope_forward[triton.cdiv(tokens, TOKENS) * turned,](
-        qkv, cos, sin, tokens, cos.numel() // half, turned, qkv.shape[2], half, TOKENS, triton.next_power_of_2(half)
+    qkv = qkv.contiguous()  # [B, T, (H + 2 * KV) * D], rotated in fp32 by tables of [T, D / 2] or [B, T, D / 2]
+    tokens, half, rotated = qkv.shape[0] * qkv.shape[1], spec.head_dim // 2, spec.heads + spec.kv_heads
+    _rope_forward[triton.cdiv(tokens, TOKENS) * rotated,](
+        qkv, cos, sin, tokens, cos.numel() // half, rotated, qkv.shape[2], half, TOKENS, triton.next_power_of_2(half)
     )
     return qkv
 
@@ -82,7 +82,7 @@ class _SplitRotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         (cos, sin), spec = ctx.saved_tensors, ctx.spec
-        grads = [grad if grad.stride(-1) == 1 else grad.contiguous() for grad in incoming]
+        grads = [grad if grad.stride(-1) == 1 else grad.contiguous() for grad in incoming]  # [B, T, heads, D]
         batch, length = grads[0].shape[:2]
         d_qkv, half = grads[0].new_empty(batch, length, sum(spec.qkv_widths)), spec.head_dim // 2
         strides = [stride for grad in grads for stride in grad.stride()[:3]]

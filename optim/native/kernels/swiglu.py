@@ -16,24 +16,24 @@ class _Separate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up: Matrix, down: Matrix, products: Products, lean: bool) -> Tensor:
-        (merged, first), peak = products.forward(x, gate_up), None
+        (merged, first), amax = products.forward(x, gate_up), None
         if products.fp8 and gate_up.bias is None:
-            active, peak = activation_fp8.forward(merged)
+            active, amax = activation_fp8.forward(merged)
             y, second = products.forward_from(both_ways(*active), down, x.dtype)
         else:
             y, second = products.forward(activation.forward(merged, lean), down)
-        ctx.save_for_backward(merged, peak, *first, *second)
+        ctx.save_for_backward(merged, amax, *first, *second)
         ctx.parts = gate_up, down, products, lean
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (gate_up, down, products, lean), (merged, peak, *saved) = ctx.parts, ctx.saved_tensors
+        (gate_up, down, products, lean), (merged, amax, *saved) = ctx.parts, ctx.saved_tensors
         d_active = products.backward(dy.contiguous(), saved[4:], down)
-        if peak is None:
+        if amax is None:
             dx = products.backward(activation.backward(d_active, merged, lean), saved[:4], gate_up)
         else:
-            dx = products.backward_from(both_ways(*activation_fp8.backward(d_active, merged, peak)), saved[:4], gate_up)
+            dx = products.backward_from(both_ways(*activation_fp8.backward(d_active, merged, amax)), saved[:4], gate_up)
         return dx, None, None, None, None
 
 

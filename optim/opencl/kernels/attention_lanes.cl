@@ -77,38 +77,38 @@ INLINE void mix_rows(Column *own, const Column *weights, __global const float *o
 
 __kernel GROUP_OF(1) void attend(SHAPE, INDICES(positions), IN(q), IN(k), IN(v), OUT(out), OUT(lse)) {
     QUERY_BLOCK
-    Column queries[HEAD_DIM], sums[HEAD_DIM], weights[COLS], top, total;
+    Column queries[HEAD_DIM], sums[HEAD_DIM], weights[COLS], row_max, row_sum;
     load_rows(queries, HEAD(q, q0, head), q_ld, valid, scale);
     clear(sums);
     EACH_VECTOR(u) {
-        top.vector[u] = LOWEST;
-        total.vector[u] = 0.0f;
+        row_max.vector[u] = LOWEST;
+        row_sum.vector[u] = 0.0f;
     }
     for (int k0 = first_key.row[0]; k0 < q0 + valid; k0 += COLS) {
         const int count = min(COLS, q0 + valid - k0);
         dot_rows(weights, queries, HEAD(k, k0, kv_head), k_ld, count);
         EACH_VECTOR(u) {
-            floatv new_top = top.vector[u];
+            floatv new_max = row_max.vector[u];
             for (int j = 0; j < count; j++) {
                 weights[j].vector[u] = MASKED(weights[j].vector[u], k0 + j, u);
-                new_top = LARGER(weights[j].vector[u], new_top);
+                new_max = LARGER(weights[j].vector[u], new_max);
             }
-            const floatv shrink = exponential(top.vector[u] - new_top);
-            floatv new_total = total.vector[u] * shrink;
-            for (int j = 0; j < count; j++) new_total += weights[j].vector[u] = exponential(weights[j].vector[u] - new_top);
-            for (int d = 0; d < HEAD_DIM; d++) sums[d].vector[u] *= shrink;
-            top.vector[u] = new_top;
-            total.vector[u] = new_total;
+            const floatv alpha = exponential(row_max.vector[u] - new_max);
+            floatv new_sum = row_sum.vector[u] * alpha;
+            for (int j = 0; j < count; j++) new_sum += weights[j].vector[u] = exponential(weights[j].vector[u] - new_max);
+            for (int d = 0; d < HEAD_DIM; d++) sums[d].vector[u] *= alpha;
+            row_max.vector[u] = new_max;
+            row_sum.vector[u] = new_sum;
         }
         mix_rows(sums, weights, HEAD(v, k0, kv_head), v_ld, count);
     }
     EACH_VECTOR(u) {
-        const floatv inverse = 1.0f / total.vector[u];
+        const floatv inverse = 1.0f / row_sum.vector[u];
         for (int d = 0; d < HEAD_DIM; d++) sums[d].vector[u] *= inverse;
-        top.vector[u] += log(total.vector[u]);
+        row_max.vector[u] += log(row_sum.vector[u]);
     }
     store_rows(HEAD(out, q0, head), out_ld, valid, sums, 1.0f);
-    for (int i = 0; i < valid; i++) AT(lse, statistics, q0 + i) = top.row[i];
+    for (int i = 0; i < valid; i++) AT(lse, statistics, q0 + i) = row_max.row[i];
 }
 
 __kernel GROUP_OF(1) void attend_backward_queries(SHAPE, INDICES(positions), IN(q), IN(k), IN(v), IN(out), IN(lse),

@@ -104,8 +104,8 @@ INLINE void share(float8 all[ITEM_ROWS], const float mine[ITEM_ROWS], __local fl
 INLINE float sum_of(const float8 x) { return dot(x.lo + x.hi, (float4)1.0f); }
 
 INLINE float max_of(const float8 x) {
-    const float4 top = fmax(x.lo, x.hi);
-    return fmax(fmax(top.x, top.y), fmax(top.z, top.w));
+    const float4 m = fmax(x.lo, x.hi);
+    return fmax(fmax(m.x, m.y), fmax(m.z, m.w));
 }
 
 // Late queries see the most keys, so their groups start first.
@@ -125,12 +125,12 @@ __kernel GROUP_OF(GROUP) void attend(SHAPE, INDICES(positions), IN(q), IN(k), IN
     __local float4 queries[ROWS * PITCH], keys[COLS * PITCH], values[COLS * PITCH];
     __local float4 weights[ROWS * WEIGHT_PITCH], board[ROWS * 2];
     QUERY_BLOCK
-    float top[ITEM_ROWS], total[ITEM_ROWS];  // `total` covers this work-item's columns only, until the end
+    float row_max[ITEM_ROWS], row_sum[ITEM_ROWS];  // `row_sum` covers this work-item's columns only, until the end
     float4 sums[ITEM_ROWS][ITEM_QUADS];
     float8 all[ITEM_ROWS];
     EACH_ROW(i) {
-        top[i] = LOWEST;
-        total[i] = 0.0f;
+        row_max[i] = LOWEST;
+        row_sum[i] = 0.0f;
         EACH_QUAD(d) sums[i][d] = 0.0f;
     }
     load_tile(queries, ROWS, HEAD(q, q0, head), q_ld, length - q0);
@@ -138,24 +138,24 @@ __kernel GROUP_OF(GROUP) void attend(SHAPE, INDICES(positions), IN(q), IN(k), IN
         load_tile(keys, COLS, HEAD(k, k0, kv_head), k_ld, length - k0);
         load_tile(values, COLS, HEAD(v, k0, kv_head), v_ld, length - k0);
         SYNC;
-        float scores[ITEM_ROWS][ITEM_COLS], my_top[ITEM_ROWS];
+        float scores[ITEM_ROWS][ITEM_COLS], my_max[ITEM_ROWS];
         dot_tiles(scores, queries, keys);
         EACH_ROW(i) {
-            my_top[i] = top[i];
+            my_max[i] = row_max[i];
             EACH_COL(j) {
                 scores[i][j] = VISIBLE(i, j) ? scores[i][j] * scale : -INFINITY;
-                my_top[i] = fmax(my_top[i], scores[i][j]);
+                my_max[i] = fmax(my_max[i], scores[i][j]);
             }
         }
-        share(all, my_top, board);
+        share(all, my_max, board);
         EACH_ROW(i) {
-            const float new_top = max_of(all[i]), shrink = exp(top[i] - new_top);
-            top[i] = new_top;
-            total[i] *= shrink;
-            EACH_QUAD(d) sums[i][d] *= shrink;
+            const float new_max = max_of(all[i]), alpha = exp(row_max[i] - new_max);
+            row_max[i] = new_max;
+            row_sum[i] *= alpha;
+            EACH_QUAD(d) sums[i][d] *= alpha;
             EACH_COL(j) {
-                const float weight = exp(scores[i][j] - new_top);
-                total[i] += weight;
+                const float weight = exp(scores[i][j] - new_max);
+                row_sum[i] += weight;
                 WEIGHT(i, j) = weight;
             }
         }
@@ -163,11 +163,11 @@ __kernel GROUP_OF(GROUP) void attend(SHAPE, INDICES(positions), IN(q), IN(k), IN
         mix_tile(sums, weights, values);
         SYNC;
     }
-    share(all, total, board);
+    share(all, row_sum, board);
     EACH_ROW(i) if (q0 + ROW(i) < length) {
         const float whole = sum_of(all[i]);
         EACH_QUAD(d) store_quad(HEAD(out, query[i], head), COL(d), sums[i][d] / whole);
-        if (X == 0) AT(lse, statistics, query[i]) = top[i] + log(whole);
+        if (X == 0) AT(lse, statistics, query[i]) = row_max[i] + log(whole);
     }
 }
 

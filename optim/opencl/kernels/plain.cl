@@ -16,24 +16,24 @@ __kernel void matmul(SIZE, const int depth, const int a_t, const int b_t, IN(a),
 
 // RMSNorm. `rows` counts segments of `width` columns.
 
-__kernel void norm_scales(const int count, const int per_row, const int width, const float eps, IN(x), OUT(scales)) {
+__kernel void norm_rstd(const int count, const int per_row, const int width, const float eps, IN(x), OUT(rstd)) {
     ITEM(index, count);
     float squares = 0.0f;
     for (int col = 0; col < width; col++) squares += *SEGMENT(x, index, col) * *SEGMENT(x, index, col);
-    AT(scales, 0, index) = rsqrt(squares / width + eps);
+    AT(rstd, 0, index) = rsqrt(squares / width + eps);
 }
 
-__kernel void norm_apply(SIZE, const int per_row, IN(x), IN(weight), IN(scales), OUT(y)) {
+__kernel void norm_apply(SIZE, const int per_row, IN(x), IN(weight), IN(rstd), OUT(y)) {
     ELEMENT(index, col);
     const int width = cols;
-    *SEGMENT(y, index, col) = *SEGMENT(x, index, col) * AT(scales, 0, index) * AT(weight, 0, col);
+    *SEGMENT(y, index, col) = *SEGMENT(x, index, col) * AT(rstd, 0, index) * AT(weight, 0, col);
 }
 
-__kernel void norm_backward_weight(const int count, const int per_row, const int width, IN(x), IN(scales), IN(d_y),
+__kernel void norm_backward_weight(const int count, const int per_row, const int width, IN(x), IN(rstd), IN(d_y),
                                    const int adds, OUT(d_weight)) {
     ITEM(col, width);
     float sum = 0.0f;
-    for (int index = 0; index < count; index++) sum += *SEGMENT(d_y, index, col) * *SEGMENT(x, index, col) * AT(scales, 0, index);
+    for (int index = 0; index < count; index++) sum += *SEGMENT(d_y, index, col) * *SEGMENT(x, index, col) * AT(rstd, 0, index);
     AT(d_weight, 0, col) = adds ? AT(d_weight, 0, col) + sum : sum;
 }
 
@@ -44,12 +44,12 @@ __kernel void norm_backward_pulls(const int count, const int per_row, const int 
     AT(pulls, 0, index) = sum / width;
 }
 
-__kernel void norm_backward_input(SIZE, const int per_row, IN(x), IN(weight), IN(scales), IN(pulls), IN(d_y),
+__kernel void norm_backward_input(SIZE, const int per_row, IN(x), IN(weight), IN(rstd), IN(pulls), IN(d_y),
                                   const int adds, OUT(d_x)) {
     ELEMENT(index, col);
     const int width = cols;
-    const float scale = AT(scales, 0, index), pull = AT(pulls, 0, index) * scale * scale;
-    const float through = scale * (*SEGMENT(d_y, index, col) * AT(weight, 0, col) - *SEGMENT(x, index, col) * pull);
+    const float row_rstd = AT(rstd, 0, index), pull = AT(pulls, 0, index) * row_rstd * row_rstd;
+    const float through = row_rstd * (*SEGMENT(d_y, index, col) * AT(weight, 0, col) - *SEGMENT(x, index, col) * pull);
     *SEGMENT(d_x, index, col) = adds ? *SEGMENT(d_x, index, col) + through : through;
 }
 
@@ -57,14 +57,14 @@ __kernel void norm_backward_input(SIZE, const int per_row, IN(x), IN(weight), IN
 
 __kernel void row_logsumexp(SIZE, IN(x), OUT(lse)) {
     ITEM(row, rows);
-    float top = LOWEST, total = 0.0f, lost = 0.0f;
-    for (int col = 0; col < cols; col++) top = fmax(top, AT(x, row, col));
+    float row_max = LOWEST, row_sum = 0.0f, lost = 0.0f;
+    for (int col = 0; col < cols; col++) row_max = fmax(row_max, AT(x, row, col));
     for (int col = 0; col < cols; col++) {  // compensated: a row can hold 100,000 terms
-        const float term = exp(AT(x, row, col) - top) - lost, next = total + term;
-        lost = (next - total) - term;
-        total = next;
+        const float term = exp(AT(x, row, col) - row_max) - lost, next = row_sum + term;
+        lost = (next - row_sum) - term;
+        row_sum = next;
     }
-    AT(lse, 0, row) = top + log(total);
+    AT(lse, 0, row) = row_max + log(row_sum);
 }
 
 __kernel void softmax(SIZE, IN(lse), OUT(x)) {
@@ -72,17 +72,17 @@ __kernel void softmax(SIZE, IN(lse), OUT(x)) {
     AT(x, row, col) = exp(AT(x, row, col) - AT(lse, 0, row));
 }
 
-__kernel void row_losses(const int rows, INDICES(targets), IN(share), IN(lse), IN(logits), OUT(losses)) {
+__kernel void row_losses(const int rows, INDICES(targets), IN(scale), IN(lse), IN(logits), OUT(losses)) {
     ITEM(row, rows);
     const int target = AT(targets, 0, row);
-    AT(losses, 0, row) = target < 0 ? 0.0f : (AT(lse, 0, row) - AT(logits, row, target)) * AT(share, 0, 0);
+    AT(losses, 0, row) = target < 0 ? 0.0f : (AT(lse, 0, row) - AT(logits, row, target)) * AT(scale, 0, 0);
 }
 
-__kernel void logit_gradients(SIZE, INDICES(targets), IN(share), IN(lse), OUT(logits)) {
+__kernel void logit_gradients(SIZE, INDICES(targets), IN(scale), IN(lse), OUT(logits)) {
     ELEMENT(row, col);
     const int target = AT(targets, 0, row);
-    const float chance = exp(AT(logits, row, col) - AT(lse, 0, row));
-    AT(logits, row, col) = target < 0 ? 0.0f : (chance - (col == target)) * AT(share, 0, 0);
+    const float p = exp(AT(logits, row, col) - AT(lse, 0, row));
+    AT(logits, row, col) = target < 0 ? 0.0f : (p - (col == target)) * AT(scale, 0, 0);
 }
 
 // Attention through a stored matrix with a row for each sequence, head and query, and a column for each key.
