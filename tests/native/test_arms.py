@@ -1,20 +1,21 @@
 """Peers and padded arms through the whole parity gate, each in place of a worker."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs_in_process import prepared_job
-from support import cli, only_receipt
+from support import cli, only_receipt, worst_error
 
 from gpu_receipts.experiments.measure import measure
 from gpu_receipts.experiments.meters import CudaMeter, ReplayMeter
 from gpu_receipts.experiments.native import NativeBench, runner
 from gpu_receipts.experiments.native.padding import padded_rows
 from gpu_receipts.experiments.run import compose
-from gpu_receipts.optim import Batch, Unsupported
+from gpu_receipts.optim import AdamWSettings, Batch, Unsupported
 
 SMALL = "protocol=quick", "protocol.passes=1", "workload.batch_size=2", "model.shape.num_hidden_layers=1"
 
@@ -33,6 +34,15 @@ def test_the_compiled_peer_passes_parity(tmp_path):
     job, _ = prepared_job(tmp_path, *SMALL, *arms, "workload.seq_len=16")
     with torch.compiler.set_stance(force_backend="aot_eager"):  # traces all, and spares a minute in the C++ compiler
         assert measure(job, check=True).arm.status == "ok"
+
+
+def test_a_peer_takes_a_limit_of_zero_as_no_clipping(tmp_path, monkeypatch):
+    job, _ = prepared_job(tmp_path, *SMALL, "arms=[hf-compile]", "+every_arm.precision=fp32", "workload.seq_len=16")
+    monkeypatch.setattr(type(job), "adamw", AdamWSettings(eps=3.0, weight_decay=0, max_grad_norm=0))
+    peer = runner.build(job).trainer
+    expected = {name: weight - 0.5 for name, weight in peer.weights().items()}  # g / (|g| + eps)
+    peer.apply({name: torch.full_like(weight, 3.0) for name, weight in expected.items()}, 1.0)
+    assert worst_error(peer.weights(), expected) < 1e-6
 
 
 def test_gpu_peers_are_unsupported_on_a_cpu(tmp_path):
@@ -79,11 +89,15 @@ def test_memory_that_only_a_replay_uses_counts_in_the_peak():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["hf-compile", "hf-graphs", "hf-liger", "hf-float8", "zero-offload"])
 def test_gpu_peers_pass_parity_with_micro_batches(name, tmp_path):
+    package = {"hf-liger": "liger_kernel", "hf-float8": "torchao", "zero-offload": "deepspeed"}.get(name, "triton")
+    if not find_spec(package):
+        pytest.skip(f"needs {package}")
+    if name == "hf-float8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8")
     cli("run", "protocol=quick", "+every_arm.micro_batch=4", f"arms=[{name}]", f"out={tmp_path}")
     (arm,) = only_receipt(tmp_path)[0].arms
-    if arm.status == "unsupported":
-        pytest.skip(arm.reason)
-    assert (arm.status, arm.details["micro_batch"]) == ("ok", 4)
+    assert arm.status == "ok", arm.reason
+    assert arm.details["micro_batch"] == 4
 
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=20), st.integers(1, 400))

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 from gpu_receipts.optim.native import choose
+from gpu_receipts.optim.race import decided, remembering
 
 
 class Gpu:
@@ -54,6 +55,43 @@ def test_a_clock_that_recovers_does_not_favour_the_last_to_run(monkeypatch):
 def test_work_that_waits_for_the_gpu_is_still_timed(monkeypatch):
     gpu = Gpu(monkeypatch)
     assert choose.device_seconds(lambda: setattr(gpu, "host", gpu.queue(2))) == pytest.approx(2e-3)
+
+
+def test_a_remembered_choice_is_kept_untimed_when_the_clock_favours_another(monkeypatch):
+    gpu = Gpu(monkeypatch)
+
+    def winner(key, ours):
+        return decided(key, lambda: choose.fastest({"ours": gpu.work(0.1, ours), "theirs": gpu.work(0.1, 1)}))
+
+    with remembering(choices := {}):
+        assert winner("small", 0.5) == "ours"
+    before = gpu.host
+    with remembering(choices):
+        assert (winner("small", 2), gpu.host) == ("ours", before)
+        assert winner("large", 2) == "theirs"
+    assert winner("small", 2) == "theirs"
+    assert choices == {"small": "ours", "large": "theirs"}
+
+
+@pytest.mark.parametrize(("own", "first_ranks", "taken"), [({}, "kept", "kept"), ({"plan": "stale"}, None, "raced")])
+def test_ranks_that_remember_differently_all_race_or_all_replay(own, first_ranks, taken):
+    with remembering(choices := dict(own)):
+        assert decided("plan", lambda: "raced", agree=lambda stored: first_ranks) == taken
+    assert choices == {"plan": taken}
+
+
+def test_a_remembered_tile_is_taken_in_a_process_that_would_choose_another(monkeypatch):
+    tiles = pytest.importorskip("gpu_receipts.optim.native.kernels.tiles")
+    gpu, x = Gpu(monkeypatch), SimpleNamespace(is_cuda=True, device="cuda", dtype=torch.bfloat16, numel=lambda: 1000)
+
+    def chosen(quick, choices):
+        monkeypatch.setattr(tiles, "_raced", {})
+        with remembering(choices):
+            return tiles.fastest_tile(lambda tile: gpu.queue(1 + (tile != quick)), ((64, 4), (128, 8)), x, "product")
+
+    assert chosen((128, 8), choices := {}) == (128, 8)
+    assert choices == {"tile product torch.bfloat16 elements<2^10": [128, 8]}
+    assert (chosen((64, 4), choices), chosen((64, 4), {})) == ((128, 8), (64, 4))
 
 
 def test_code_compiled_for_one_attention_back_end_is_never_handed_to_another(monkeypatch):

@@ -217,9 +217,10 @@ def test_tile_padding_stays_out_of_the_softmax(convert):
     assert not logits[1].any()
 
 
-@dtypes
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("outside_norm", [None, 5.0])
 def test_flat_adamw_matches_torch(outside_norm, dtype):
+    """fp16 stands in for bf16 in the interpreter, so that a CPU checks the working copy too."""
     settings, results = AdamWSettings(betas=(0.8, 0.999), weight_decay=0.3), []
     for make in (partial(FlatAdamW, dtype=dtype), TorchAdamW):
         torch.manual_seed(0)
@@ -231,7 +232,12 @@ def test_flat_adamw_matches_torch(outside_norm, dtype):
             optimizer.set_lr(size)
             optimizer.step(outside_norm and torch.tensor(outside_norm, device=DEVICE))
         results.append([*module.parameters(), *(m for p in module.parameters() for m in optimizer.moments()[p])])
-        assert torch.equal(module[0].cast(dtype), module[0].weight.to(dtype))
+        for layer in module:
+            if isinstance(optimizer, FlatAdamW) and dtype != torch.float32:
+                assert layer.working is not None and torch.equal(layer.working, layer.weight.to(dtype))
+                assert layer.cast(dtype).data_ptr() == layer.working.data_ptr()
+            else:
+                assert layer.working is None
     assert max(relative_error(found, expected) for found, expected in zip(*results, strict=True)) < 1e-6
 
 

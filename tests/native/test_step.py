@@ -1,3 +1,4 @@
+import json
 import sys
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from support import relative_error, small_model, worst_error
 
 from gpu_receipts.experiments.reference import Reference
 from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, StepOptions, TrainStep, Unsupported, tuned_options
+from gpu_receipts.optim.race import remembering
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 gpu = pytest.mark.gpu
@@ -63,16 +65,59 @@ def test_training_matches_plain_transformers(options, packed):
     assert worst_error(step.weights(), reference.weights()) < 1e-4
 
 
+def tuned_with(wins, spec, precision, packed, monkeypatch):
+    """A GPU's options where our kernels win every race, or lose every one."""
+    for kernel in ("attention", "epilogue", "softmax"):
+        monkeypatch.setattr(f"gpu_receipts.optim.native.kernels.{kernel}.{kernel}_wins", lambda *_, **__: wins)
+    options = tuned_options(spec, "cuda", (2, 16), precision, packed)
+    assert {"attention", "rope"} & {*options.kernels} == {"attention" if wins or packed else "rope"}
+    assert ("epilogue" in options.kernels) == (options.loss == "epilogue") == (wins and precision == "bf16")
+    return options
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_tuned_takes_the_kernels_that_won_and_keeps_them_when_remembering(wins, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr("gpu_receipts.optim.native.tuned.chunk_limit", lambda device, in_triton: 2**20)
+    spec = ModelSpec(256, 128, 256, 2, 4, 2, 32)
+    with remembering(choices := {}):
+        first = tuned_with(wins, spec, "bf16", False, monkeypatch)
+    assert tuned_with(not wins, spec, "bf16", False, monkeypatch) != first
+    with remembering(choices):
+        assert tuned_options(spec, "cuda", (2, 16), "bf16") == first
+
+
 @gpu
+def test_a_tuned_step_is_built_again_with_no_race(monkeypatch):
+    model = model_of(hidden_size=128, intermediate_size=256, vocab_size=256)
+
+    def losses(choices):
+        with remembering(choices):
+            options = tuned_options(ModelSpec.from_config(model.config.to_dict()), "cuda", (3, 16), "bf16")
+            kinds = options, replace(COMPACT, precision="bf16")  # the second chooses an attention back end
+            steps = [TrainStep.from_transformers(model, kind, device=DEVICE) for kind in kinds]
+            return torch.cat([train(step, batches()) for step in steps])
+
+    monkeypatch.setattr("gpu_receipts.optim.native.kernels.tiles._raced", raced := {})
+    first = losses(choices := {})
+    assert {key.split()[0] for key in choices} == {"attention", "epilogue", "softmax", "tile"}
+    raced.clear()
+    monkeypatch.setattr("gpu_receipts.optim.native.choose._queued_seconds", lambda work: pytest.fail("timed again"))
+    assert relative_error(losses(json.loads(json.dumps(choices))), first) < 1e-3
+
+
+@gpu
+@pytest.mark.parametrize("wins", [True, False])
 @pytest.mark.parametrize(
     ("precision", "packed", "limit"), [("bf16", False, 0.03), ("bf16", True, 0.03), ("fp8", False, 0.3)]
 )
-def test_tuned_in_low_precision(precision, packed, limit):
+def test_tuned_in_low_precision(precision, packed, limit, wins, monkeypatch):
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256, "initializer_range": 0.03}
     model = model_of(**sizes).to(DEVICE)
-    options = tuned_options(ModelSpec.from_config(model.config.to_dict()), "cuda", (2, 16), precision, packed)
+    options = tuned_with(wins, ModelSpec.from_config(model.config.to_dict()), precision, packed, monkeypatch)
     step, reference = (
         step_of(replace(options, micro_batch=2, checkpoint=packed), **sizes),
         Reference(model, AdamWSettings()),
@@ -117,6 +162,16 @@ def test_small_updates_reach_the_master_weights_in_bf16(optimizer):
     for _ in range(100):
         step.apply(ones, 1e-4)
     assert step.weights()["model.embed_tokens.weight"][7, 7].item() == pytest.approx(0.99, abs=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["plain", "fused", "flat"])
+@pytest.mark.parametrize(("limit", "size"), [(0, 3.0), (-1, 1e19)], ids=["zero", "the norm overflows"])
+def test_a_limit_of_zero_or_less_leaves_the_gradients_unclipped(optimizer, limit, size):
+    settings = AdamWSettings(betas=(0.0, 0.5), max_grad_norm=limit)  # so that the first moment is the gradient
+    step = step_of(replace(COMPACT, optimizer=optimizer), settings, num_hidden_layers=1)
+    gradients = {name: torch.full_like(weight, size) for name, weight in step.weights().items()}
+    step.apply(gradients, 1e-3)
+    assert worst_error(step.state_dict()["exp_avg"], gradients) == 0
 
 
 def test_accumulate_takes_over_every_product_of_a_block():

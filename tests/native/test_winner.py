@@ -36,13 +36,21 @@ def receipt_file(folder, *rows, **changes):
 def test_the_winner_is_the_fastest_arm_that_is_ranked(tmp_path):
     plain = StepOptions()
     wrong = row("wrong", 9, plain, status="parity_failed", parity={"passed": False})
-    spilled = row("spilled", 8, plain, peak_memory_bytes=7, device_memory_bytes=6)
+    spilled = row("spilled", 8, plain, spilled=True)
     path = receipt_file(tmp_path, row("eager", 1, plain), wrong, spilled, row("fast", 2))
     assert read_winner(path).options == FAST
     assert read_winner(path).settings == AdamWSettings((0.8, 0.9), 1e-6, 0.2, 0.5)
     assert read_winner(path, "eager").options == plain
     with pytest.raises(ValueError, match="the receipt has 'fast', 'eager'"):
         read_winner(path, "wrong")
+
+
+@pytest.mark.parametrize(
+    ("version", "speedup", "best"), [(1, 1.2, StepOptions()), (2, 1.2, FAST), (2, None, StepOptions())]
+)
+def test_format_2_ranks_by_speedup_where_every_arm_has_one(tmp_path, version, speedup, best):
+    rows = row("eager", 3, StepOptions(), speedup=1.0), row("fast", 2, speedup=speedup)
+    assert read_winner(receipt_file(tmp_path, *rows, schema_version=version)).options == best
 
 
 def test_a_peer_that_won_is_named(tmp_path):
@@ -53,7 +61,7 @@ def test_a_peer_that_won_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"schema_version": 2}, "upgrade"),
+        ({"schema_version": 3}, "upgrade"),
         ({"family": "pipeline"}, "native receipt"),
         ({"config": None}, "not a whole receipt"),
         ({"arms": []}, "the receipt has none"),

@@ -1,21 +1,25 @@
 """The CPU and the device together: the same training at every split, and the choice of split."""
 
+import json
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from opencl.rig import ALIGNED, AWKWARD, device, random_batch, random_weights, reference_gradients
 from support import worst_error
 
-from gpu_receipts.optim import TrainStep
+from gpu_receipts.optim import AdamWSettings, TrainStep
 from gpu_receipts.optim.opencl import balance, host, peers
 from gpu_receipts.optim.opencl.balance import CPU_ALONE, DEVICE_ALONE, Balance, Usage, Work, hybrid_trainer
 from gpu_receipts.optim.opencl.peers import cpu_options
 from gpu_receipts.optim.opencl.plan import Split
 from gpu_receipts.optim.opencl.shared import Share, SharedTrainer
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
+from gpu_receipts.optim.race import remembering
 
 fractions = st.floats(0, 1)
 CANARY_WORK = Work(sequences=1, length=2048, layers=6_291_456, output=24_576_000)
@@ -66,6 +70,15 @@ def test_training_is_the_same_while_the_share_and_the_batch_change(mapped):
         batch, trainer.share = random_batch(ALIGNED, sequences, 16, step), Share(*share)
         assert float(trainer.step(batch, 1e-3)) == pytest.approx(float(alone.step(batch, 1e-3)), rel=1e-5)
     assert worst_error(trainer.weights(), alone.weights()) < 1e-4
+
+
+@pytest.mark.parametrize("size", [3.0, 1e19], ids=["large", "the norm overflows"])
+@pytest.mark.parametrize("share", [None, Share(0.5, 0.5)], ids=["alone", "shared"])
+def test_a_limit_of_zero_leaves_the_gradients_unclipped(share, size):
+    settings, start = AdamWSettings(eps=size, weight_decay=0, max_grad_norm=0), random_weights(ALIGNED)
+    trainer = shared(ALIGNED, share, settings=settings) if share else OpenCLTrainer(ALIGNED, start, settings, device())
+    trainer.apply({name: torch.full_like(x, size) for name, x in start.items()}, 1.0)
+    assert worst_error(trainer.weights(), {name: x - 0.5 for name, x in start.items()}) < 1e-5  # g / (|g| + eps)
 
 
 def test_where_memory_is_shared_the_cpu_reads_the_devices_own_weights():
@@ -163,7 +176,12 @@ def test_the_fastest_trainer_is_returned_untrained(fastest, monkeypatch):
 
     monkeypatch.setattr(balance, "measure_usage", rigged)
     weights, batch = random_weights(ALIGNED), random_batch(ALIGNED, 2, 16)
-    trainer, _ = hybrid_trainer(ALIGNED, weights, batch, device=device("cpu"))
+    with remembering(choices := {}):
+        trainer, found = hybrid_trainer(ALIGNED, weights, batch, device=device("cpu"))
+    monkeypatch.setattr(balance, "measure_usage", lambda *_: pytest.fail("timed again"))
+    with remembering(json.loads(json.dumps(choices))):
+        again, replayed = hybrid_trainer(ALIGNED, weights, batch, device=device("cpu"))
+    assert (type(again), replayed) == (fastest, found)
     fresh = TrainStep.from_weights(ALIGNED, weights, cpu_options())
     assert type(trainer) is fastest
     for step in (trainer, fresh):
@@ -187,7 +205,11 @@ def test_the_cpu_takes_its_quickest_micro_batch(sequences, quickest, monkeypatch
 
     monkeypatch.setattr(TrainStep, "step", lambda self, batch, lr: (self._upload(batch), step(self, batch, lr)))
     batch = random_batch(ALIGNED, sequences, 4)
-    assert peers.best_cpu_micro_batch(ALIGNED, random_weights(ALIGNED), batch, lambda: now[0]) == quickest
+    best = partial(peers.best_cpu_micro_batch, ALIGNED, random_weights(ALIGNED), batch, lambda: now[0])
+    with remembering({}):
+        assert best() == quickest
+        first, quickest, before = quickest, 3, now[0]
+        assert (best(), now[0]) == (first, before)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The search, on real kernels with made-up timings."""
 
 import itertools
+import json
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from gpu_receipts.optim.opencl.tiles import Heads, Product, Tuning
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
 from gpu_receipts.optim.opencl.trials import TOLERANCE, Trial, trial_for
 from gpu_receipts.optim.opencl.tuner import cache_path, tune, tune_trainer
+from gpu_receipts.optim.race import remembering
 
 PROBLEM = Product(48, 32, 160)
 
@@ -101,7 +103,12 @@ def test_a_tuned_trainer_uses_the_findings_and_trains_the_same(timed, monkeypatc
     monkeypatch.setattr(tuner, "cache_path", lambda *_: tmp_path / "tiles")
     weights, batch = random_weights(ALIGNED), random_batch(ALIGNED, 2, 32)
     trainer = OpenCLTrainer(ALIGNED, weights, device=placed("cpu")[0])
-    findings = tune_trainer(trainer, 2, 32, 1e6)
+    with remembering(choices := {}):
+        findings = tune_trainer(trainer, 2, 32, 1e6)
+    trainer = OpenCLTrainer(ALIGNED, weights, device=placed("cpu")[0])
+    with remembering(json.loads(json.dumps(choices, sort_keys=True))):
+        assert tune_trainer(trainer, 2, 32, 1e6) == {}
+    assert list(trainer.tuning.tuned.items()) == [(problem, found.tile) for problem, found in findings.items()]
     assert Heads(2, 32, 4, 2, 32) in findings and (tmp_path / "tiles").exists()
     with trainer.runtime.profile() as log:
         gradients = trainer.gradients(batch)

@@ -106,9 +106,9 @@ class Rank:
         found = {"gradients": gradients, "losses": losses, "weights": copies(trainer.weights())}
         return found | {"spans": [tuple(span) for span in spans], "plan": vars(trainer.plan)}
 
-    def clip(self, engine):
+    def clip(self, engine, limit):
         """Gradients of norm 3 on the first stage, all in the tied matrix that both ranks hold, and 4 on the last."""
-        trainer = self.build(Case("1f1b", engine), AdamWSettings(betas=(0.0, 0.5), max_grad_norm=1.0))
+        trainer = self.build(Case("1f1b", engine), AdamWSettings(betas=(0.0, 0.5), max_grad_norm=limit))
         gradients = {name: torch.zeros_like(weight) for name, weight in self.models[True][1].items()}
         gradients["model.embed_tokens.weight"][0, 0], gradients["model.norm.weight"][0] = 3.0, 4.0
         trainer.apply(gradients, LR)
@@ -159,7 +159,8 @@ def main(folder, device):
         print(case, flush=True)
         found[str(case)] = this.train(case)
     if ranks == 2:
-        found["clip"] = {engine: this.clip(engine) for engine in ("torch", "deepspeed")}
+        for name, limit in (("clip", 1.0), ("no clip", 0.0)):
+            found[name] = {engine: this.clip(engine, limit) for engine in ("torch", "deepspeed")}
         found["activations"] = {str(case): this.activations(case) for case in EVERY_SCHEDULE}
         found["refusals"], found["corrupted"] = this.refusals(), this.corrupted_link()
     torch.save(found, folder / f"{rank}.pt")

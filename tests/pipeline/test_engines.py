@@ -115,6 +115,11 @@ def test_stage_norms_of_3_and_4_are_both_scaled_by_a_fifth(device, engine):
     assert last == (5.0, pytest.approx([0.6, 0.8]))
 
 
+@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
+def test_a_limit_of_zero_leaves_both_stages_unclipped(device, engine):
+    assert [rank[engine] for rank in seen(device, 2, "no clip")] == [(5.0, [3.0]), (5.0, [3.0, 4.0])]
+
+
 def test_activations_stay_flat_under_1f1b_and_grow_under_gpipe(device):
     first, last = seen(device, 2, "activations")
     one = first["sequential"][0]
