@@ -4,26 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .batch import Batch
-    from .errors import Unsupported
-    from .model import Llama
-    from .native.options import StepOptions
-    from .native.step import TrainStep
-    from .native.tuned import tuned_options
-    from .spec import ModelSpec
-    from .trainer import AdamWSettings, Trainer
+    from .batch import Batch as Batch
+    from .errors import Unsupported as Unsupported
+    from .model import Llama as Llama
+    from .native.options import StepOptions as StepOptions
+    from .native.step import TrainStep as TrainStep
+    from .native.tuned import tuned_options as tuned_options
+    from .spec import ModelSpec as ModelSpec
+    from .trainer import AdamWSettings as AdamWSettings
+    from .trainer import Trainer as Trainer
 
-__all__ = [
-    "AdamWSettings",
-    "Batch",
-    "Llama",
-    "ModelSpec",
-    "StepOptions",
-    "TrainStep",
-    "Trainer",
-    "Unsupported",
-    "tuned_options",
-]
 _MODULES = {
     "AdamWSettings": "trainer",
     "Batch": "batch",
@@ -35,6 +25,7 @@ _MODULES = {
     "Unsupported": "errors",
     "tuned_options": "native.tuned",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

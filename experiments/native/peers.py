@@ -90,10 +90,7 @@ class Peer(TorchTrainer):
 
 def build_peer(job: Job) -> Subject:
     kind, device, workload = job.arm.peer, job.device, job.config.workload
-    has_bf16 = (
-        support.holds(support.require_precision, "bf16", device) if device.type == "cuda" else support.cpu_has_bf16()
-    )
-    precision: Precision = job.arm.precision or FIXED_PRECISIONS.get(kind) or ("bf16" if has_bf16 else "fp32")
+    precision: Precision = job.arm.precision or FIXED_PRECISIONS.get(kind) or support.default_precision(device)
     support.require_precision(precision, device)
     if kind in ("graphs", "liger", "offload"):
         support.require_cuda({"graphs": "reduce-overhead", "liger": "Liger", "offload": "ZeRO-Offload"}[kind], device)

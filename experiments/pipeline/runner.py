@@ -79,8 +79,7 @@ def step_options(job: Job) -> StepOptions:
     size = config.micro_batch_of(arm)
     precision: Precision
     if config.pipeline.precision == "auto":
-        has_bf16 = job.device.type == "cuda" and support.holds(support.require_precision, "bf16", job.device)
-        precision = "bf16" if has_bf16 else "fp32"
+        precision = support.default_precision(job.device) if job.device.type == "cuda" else "fp32"
     else:
         precision = config.pipeline.precision
     options = replace(PLAIN, precision=precision)

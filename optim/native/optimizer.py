@@ -151,8 +151,8 @@ class FlatAdamW(Optimizer):
             norm = torch.zeros_like(self._lr)
         norm = self.grad_norm() if norm is None else norm.to(self._lr)
         corrections = 1 - self._betas ** self._steps.add_(1)
-        buffers = self._master, self._gradient, self._exp_avg, self._exp_avg_sq, self._working
-        adamw(*buffers, self._decayed, self._lr, norm, corrections, self.settings)
+        buffers = self._master, self._gradient, self._exp_avg, self._exp_avg_sq
+        adamw(buffers, self._working, self._decayed, (self._lr, norm, corrections), self.settings)
 
     def moments(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
         return {p: (self._view(self._exp_avg, p), self._view(self._exp_avg_sq, p)) for p in self.parameters}

@@ -78,6 +78,8 @@ def require_compiled(graphs: bool = False) -> None:
         raise Unsupported("torch.compile declined to use CUDA graphs for this model")
 
 
-def cpu_has_bf16() -> bool:
-    """Without these instructions bf16 is emulated, and slower than fp32."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+def default_precision(device: torch.device) -> Precision:
+    """bf16 where there are instructions for it. Without them a CPU emulates it, more slowly than fp32."""
+    if device.type == "cuda":
+        return "bf16" if holds(require_precision, "bf16", device) else "fp32"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else "fp32"

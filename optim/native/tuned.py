@@ -22,9 +22,7 @@ def tuned_options(
     """`spec` is None for a model that the compact one does not cover. `shape` is that of a micro-batch."""
     device = torch.device(device)
     cuda = device.type == "cuda"
-    if precision is None:
-        has_bf16 = support.holds(support.require_precision, "bf16", device) if cuda else support.cpu_has_bf16()
-        precision = "bf16" if has_bf16 else "fp32"
+    precision = precision or support.default_precision(device)
     support.require_precision(precision, device)
     if spec is None:
         return StepOptions(precision, optimizer="fused")

@@ -1,5 +1,7 @@
 """Clipping, AdamW and the low-precision copy in one pass. The reference is `TorchAdamW`."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -37,31 +39,12 @@ def _adamw(
 
 
 def adamw(
-    master: Tensor,
-    gradient: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    working: Tensor | None,
-    decayed: int,
-    lr: Tensor,
-    norm: Tensor,
-    corrections: Tensor,
-    settings: AdamWSettings,
+    buffers: Sequence[Tensor], working: Tensor | None, decayed: int, scalars: Sequence[Tensor], settings: AdamWSettings
 ) -> None:
-    """In place, on flat fp32 buffers and bf16 `working`. The first `decayed` decay. `corrections`: 1 - betas ** t."""
-    size, (beta1, beta2) = len(master), settings.betas
+    """Update `buffers`, the flat fp32 master, gradient, exp_avg and exp_avg_sq, and the bf16 `working` copy in place.
+
+    The first `decayed` weights decay. `scalars` are the rate, the gradient's norm, and both 1 - beta ** step in fp64.
+    """
+    size, (beta1, beta2) = len(buffers[0]), settings.betas
     constants = 1 - beta1, 1 - beta2, settings.eps, settings.weight_decay, settings.clip_norm
-    _adamw[triton.cdiv(size, BLOCK),](
-        master,
-        gradient,
-        exp_avg,
-        exp_avg_sq,
-        working,
-        lr,
-        norm,
-        corrections,
-        size,
-        decayed,
-        *map(float, constants),
-        BLOCK,
-    )
+    _adamw[triton.cdiv(size, BLOCK),](*buffers, working, *scalars, size, decayed, *map(float, constants), BLOCK)
