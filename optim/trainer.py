@@ -1,9 +1,11 @@
 """What every way of training offers, whatever runs underneath: torch, OpenCL or several ranks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .batch import Batch
@@ -17,6 +19,12 @@ class AdamWSettings:
     eps: float = 1e-8
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
+    """0 or less means no clipping, as in Transformers."""
+
+    @property
+    def clip_norm(self) -> float:
+        """The norm to clip to. Where it is infinite, skip the division: a norm that overflowed would give NaN."""
+        return self.max_grad_norm if self.max_grad_norm > 0 else math.inf
 
 
 class Trainer(ABC):
@@ -50,3 +58,13 @@ class Trainer(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Return once all queued work has finished."""
+
+
+class TorchTrainer(Trainer):
+    """A trainer whose work runs on one torch device."""
+
+    device: torch.device
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,5 +1,6 @@
 """What a user would pick instead: Transformers through accelerate, with fused AdamW, each way at its best."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from ...optim.native.loss import cross_entropy
 from ...optim.native.networks import named_parameters, require_packing
 from ...optim.native.optimizer import decay_groups
 from ...optim.native.options import Precision
-from ...optim.trainer import Trainer
+from ...optim.trainer import TorchTrainer
 from ..worker.job import Job, Subject
 from ..worker.meters import ReplayMeter, meter_for
 from .feeding import MicroBatches, WithLoss, optional
@@ -25,9 +26,9 @@ from .runner import details
 from .settings import FIXED_PRECISIONS
 
 
-class Peer(Trainer):
+class Peer(TorchTrainer):
     def __init__(self, job: Job, module: WithLoss, bf16: bool, attention: str | None) -> None:
-        self._device, self._settings, self._model = job.device, job.adamw, module.model
+        self.device, self._settings, self._model = job.device, job.adamw, module.model
         self._feed, self._graphs = MicroBatches(job, attention), job.arm.peer == "graphs"
         self._accelerator = Accelerator(
             mixed_precision="bf16" if bf16 else "no", cpu=job.device.type == "cpu", device_placement=False
@@ -51,7 +52,7 @@ class Peer(Trainer):
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
         for name, parameter in self._model.named_parameters():
-            parameter.grad = gradients[name].to(self._device) if parameter.requires_grad else None
+            parameter.grad = gradients[name].to(self.device) if parameter.requires_grad else None
         self._update(lr)
 
     def weights(self) -> dict[str, Tensor]:
@@ -64,12 +65,8 @@ class Peer(Trainer):
             for tensor in state.values():
                 tensor.zero_()
 
-    def synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
     def _backward(self, batch: Batch) -> Tensor:
-        parts, total = self._feed.split(batch), torch.zeros((), device=self._device)
+        parts, total = self._feed.split(batch), torch.zeros((), device=self.device)
         if self._graphs and len(parts) > 1:  # a replay overwrites the last one's gradients, so they need a home
             for parameter in self._model.parameters():
                 parameter.grad = torch.zeros_like(parameter)
@@ -83,7 +80,8 @@ class Peer(Trainer):
         return total
 
     def _update(self, lr: float) -> None:
-        self._accelerator.clip_grad_norm_(self._model.parameters(), self._settings.max_grad_norm)
+        if self._settings.clip_norm < math.inf:
+            self._accelerator.clip_grad_norm_(self._model.parameters(), self._settings.clip_norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
@@ -92,10 +90,7 @@ class Peer(Trainer):
 
 def build_peer(job: Job) -> Subject:
     kind, device, workload = job.arm.peer, job.device, job.config.workload
-    has_bf16 = (
-        support.holds(support.require_precision, "bf16", device) if device.type == "cuda" else support.cpu_has_bf16()
-    )
-    precision: Precision = job.arm.precision or FIXED_PRECISIONS.get(kind) or ("bf16" if has_bf16 else "fp32")
+    precision: Precision = job.arm.precision or FIXED_PRECISIONS.get(kind) or support.default_precision(device)
     support.require_precision(precision, device)
     if kind in ("graphs", "liger", "offload"):
         support.require_cuda({"graphs": "reduce-overhead", "liger": "Liger", "offload": "ZeRO-Offload"}[kind], device)

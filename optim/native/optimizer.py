@@ -1,6 +1,8 @@
 """Clipping and AdamW behind one interface: torch's own, or one Triton pass over flat buffers."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from ..layers import Matrix
 from ..trainer import AdamWSettings
+from .options import StepOptions
 
 # Each parameter starts on a 256-byte boundary in bf16, which cuBLAS and the tensor copy engine like best.
 ALIGNMENT = 128
@@ -33,6 +36,13 @@ class Optimizer(ABC):
     def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
+        """`named` is as `Llama.named`."""
+        for parameter in self.parameters:
+            parameter.grad = torch.empty_like(parameter)
+        for name, view in named(lambda parameter: parameter.grad).items():
+            view.copy_(gradients[name])
 
     @abstractmethod
     def set_lr(self, lr: float) -> None: ...
@@ -78,8 +88,8 @@ class TorchAdamW(Optimizer):
         return nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
 
     def step(self, norm: Tensor | None = None) -> None:
-        norm = self.grad_norm() if norm is None else norm
-        nn.utils.clip_grads_with_norm_(self.parameters, self.settings.max_grad_norm, norm)
+        if (limit := self.settings.clip_norm) < math.inf:
+            nn.utils.clip_grads_with_norm_(self.parameters, limit, self.grad_norm() if norm is None else norm)
         self._optimizer.step()
 
     def moments(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
@@ -114,7 +124,7 @@ class FlatAdamW(Optimizer):
         self._master = torch.zeros(size, device=device)
         for parameter in self.parameters:
             parameter.data = self._view(self._master, parameter).copy_(parameter.data)
-        self._gradient, self._mean, self._square = (torch.zeros_like(self._master) for _ in range(3))
+        self._gradient, self._exp_avg, self._exp_avg_sq = (torch.zeros_like(self._master) for _ in range(3))
         self._working = None if dtype == torch.float32 else self._master.to(dtype)
         self._slots = {p: self._view(self._gradient, p) for p in self.parameters}
         for matrix in module.modules():
@@ -137,18 +147,20 @@ class FlatAdamW(Optimizer):
         from .kernels.adamw import adamw
 
         self._collect()
+        if self.settings.clip_norm == math.inf:
+            norm = torch.zeros_like(self._lr)
         norm = self.grad_norm() if norm is None else norm.to(self._lr)
         corrections = 1 - self._betas ** self._steps.add_(1)
-        buffers = self._master, self._gradient, self._mean, self._square, self._working
-        adamw(*buffers, self._decayed, self._lr, norm, corrections, self.settings)
+        buffers = self._master, self._gradient, self._exp_avg, self._exp_avg_sq
+        adamw(buffers, self._working, self._decayed, (self._lr, norm, corrections), self.settings)
 
     def moments(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
-        return {p: (self._view(self._mean, p), self._view(self._square, p)) for p in self.parameters}
+        return {p: (self._view(self._exp_avg, p), self._view(self._exp_avg_sq, p)) for p in self.parameters}
 
     def restart(self, steps: int = 0) -> None:
         self._steps.fill_(steps)
-        self._mean.zero_()
-        self._square.zero_()
+        self._exp_avg.zero_()
+        self._exp_avg_sq.zero_()
         if self._working is not None:
             self._working.copy_(self._master)
 
@@ -167,3 +179,9 @@ class FlatAdamW(Optimizer):
             parameter.grad = slot
         if slots:
             torch._foreach_copy_(slots, strays)
+
+
+def optimizer_for(module: nn.Module, options: StepOptions, settings: AdamWSettings) -> Optimizer:
+    if options.optimizer == "flat":
+        return FlatAdamW(module, settings, torch.bfloat16 if options.low_precision else torch.float32)
+    return TorchAdamW(module, settings, fused=options.optimizer == "fused")
