@@ -1,141 +1,149 @@
-"""Bars, lines and tables as HTML and inline SVG. Every function takes plain text and escapes it."""
+"""The three kinds of chart. Each draws itself on Matplotlib's axes, and `render` puts those on a page or in a file."""
 
-import html
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import PathPatch, Rectangle
+from matplotlib.path import Path
+from matplotlib.transforms import ScaledTranslation
 
 from ..table import printable
 
-COLOURS = 8  # classes c0 to c7 of the style sheet
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM, RIGHT = 400, 210, 56, 10, 38, 18
+# Charts name their colours, so that the page's style sheet can give a name another value in dark mode.
+CYCLE = ["#2f7ed8", "#e8802a", "#1d9a8a", "#d1495b", "#9467bd", "#a08a1c", "#d46bb4", "#7f8b99"]
+PALETTE = {"page": "#f6f7f9", "ink": "#1b2430", "soft": "#5b6675", "rule": "#dfe3e9"}
+PALETTE |= {"measured": "#2166c4", "projected": "#7d4bc2", "reported": "#a85d00"}
+PALETTE |= {"baseline": "#8793a3", "candidate": "#2166c4", "peer": "#1d9a8a", "unranked": "#d9534f"}
+PALETTE |= {f"c{at}": colour for at, colour in enumerate(CYCLE)}
+UNMEASURED: dict[str, dict[str, Any]] = {"projected": {"hatch": "/////"}, "reported": {"linestyle": "--"}}
+MAX_ROWS = 512
+Key = tuple[str, str, bool]  # an entry of a legend: name, colour, dashed
+Box = tuple[float, float, str, bool]  # start, end, colour, pale
 
 
-def text(value: object) -> str:
-    return html.escape(printable(value))
-
-
-def tag(evidence: str) -> str:
-    return f'<span class="tag {text(evidence)}">{text(evidence)}</span>'
-
-
-def figure(title: str, evidence: str, body: str, caption: str = "", wide: bool = False) -> str:
-    """Nothing, where there is no body."""
-    head = f"<figcaption>{text(title)} {tag(evidence)}</figcaption>"
-    foot = f"<p>{text(caption)}</p>" if caption else ""
-    return body and f"""<figure{' class="wide"' * wide}>{head}{body}{foot}</figure>"""
-
-
-def items(lines: Iterable[str], kind: str = "") -> str:
-    body = "".join(f"<li>{text(line)}</li>" for line in lines)
-    return body and f'<ul class="{kind}">{body}</ul>'
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
-    head = "".join(f"<th>{text(heading)}</th>" for heading in headings)
-    body = "".join(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in rows)
-    return f'<div class="scroll {kind}"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
-
-
-@dataclass(frozen=True)
-class Bar:
+class Bar(NamedTuple):
     name: str
     value: float | None
     label: str
-    style: str = "measured"
-    """Classes of the style sheet: the evidence, and a role or `unranked`."""
-    interval: tuple[float, float] | None = None
+    evidence: str = "measured"
+    colour: str = "measured"  # a bar that is not measured has the colour and the pattern of its evidence instead
+    interval: Sequence[float] = ()
 
 
-def bars(rows: Sequence[Bar]) -> str:
-    """From zero, on one scale. An interval that runs far past the longest bar is cut, and loses its end."""
-    longest = max((row.value or 0.0 for row in rows), default=0.0)
-    scale = min(max([longest, *(row.interval[1] for row in rows if row.interval)]), 1.3 * longest) or 1.0
-    drawn = []
-    for row in rows:
-        marks = f'<i class="{row.style}" style="width:{row.value / scale:.2%}"></i>' if row.value else ""
-        if row.interval:
-            low, high = (min(end / scale, 1.0) for end in row.interval)
-            cut = ' class="cut"' * (row.interval[1] > scale)
-            marks += f'<u{cut} style="left:{low:.2%};width:{high - low:.2%}"></u>'
-        drawn.append(f"<div><b>{text(row.name)}</b><span>{marks}</span><em>{text(row.label)}</em></div>")
-    return f'<div class="bars">{"".join(drawn)}</div>' if rows else ""
-
-
-def legend(names: Iterable[tuple[str, str]]) -> str:
-    """Each is a name and a class that sets its colour."""
-    body = "".join(f'<span><i class="{style}"></i>{text(name)}</span>' for name, style in names)
-    return f'<div class="legend">{body}</div>'
-
-
-@dataclass(frozen=True)
-class Series:
-    name: str
-    style: str
+class Series(NamedTuple):
+    key: Key
     points: Sequence[tuple[float, float]]
-    ranges: Sequence[tuple[float, float, float]] = ()
-    """An x, and the low and high ends of a whisker there."""
+    whiskers: Sequence[tuple[float, float, float]] = ()  # x, low, high
 
 
-def colour(index: int) -> str:
-    return f"c{index % COLOURS}" + " dashed" * (index // COLOURS % 2)
+@dataclass
+class Chart:
+    title: str
+    evidence: str
+    rows: Sequence[Any]
+    caption: str = ""
+    x_title: str = ""
+    key: Sequence[Key] = ()
+    wide: bool = False
+
+    def __post_init__(self) -> None:
+        self.title += f", the first {MAX_ROWS} of {len(self.rows):,} rows" * (len(self.rows) > MAX_ROWS)
+        self.rows = self.rows[:MAX_ROWS]
+        self.height = 17 * max(len(self.rows), 1)  # of the axes, in points
+
+    def draw(self, axes: Axes) -> None:
+        raise NotImplementedError
+
+    def _frame(self, axes: Axes, end: float) -> None:
+        """Rows from the top down, over an x axis from zero that shows only if it has a title."""
+        axes.set(xlim=(0, end or 1), ylim=(max(len(self.rows), 1) - 0.5, -0.5), xlabel=self.x_title)
+        axes.xaxis.set_major_formatter("{x:,.10g}")
+        axes.locator_params(axis="x", nbins=5)
+        axes.yaxis.set_visible(False)
+        axes.axison = bool(self.x_title)
 
 
-def lines(series: Sequence[Series], x_title: str, labels: Mapping[float, str] | None = None, zero: bool = False) -> str:
-    """`labels` names the places on an x axis of categories."""
-    if not (series := [one for one in series if one.points]):
-        return ""
-    xs = [x for one in series for x, _ in one.points] + list(labels or ())
-    ys = [y for one in series for _, y in one.points] + [y for one in series for _, *ends in one.ranges for y in ends]
-    ticks = _ticks(min([*ys, *[0.0] * zero]), max([*ys, *[0.0] * zero]))
-    margin = 0.4 if labels or min(xs) == max(xs) else 0.0
-    left, right = min(xs) - margin, max(xs) + margin
+class Bars(Chart):
+    """Rows of `Bar`, on one scale. An interval that runs far past the longest bar is cut, and loses its end."""
 
-    def across(x: float) -> str:
-        return f"{LEFT + (x - left) / (right - left) * (WIDTH - LEFT - RIGHT):.1f}"
-
-    def up(y: float) -> str:
-        return f"{HEIGHT - BOTTOM - (y - ticks[0]) / (ticks[-1] - ticks[0]) * (HEIGHT - BOTTOM - TOP):.1f}"
-
-    parts = [f'<path class="grid" d="{"".join(f"M{LEFT} {up(y)}H{WIDTH - RIGHT}" for y in ticks)}"/>']
-    parts += [f'<text class="y" x="{LEFT - 6}" y="{up(y)}">{_short(y)}</text>' for y in ticks]
-    places = list((labels or {x: f"{x:g}" for x in _ticks(left, right) if left <= x <= right and x % 1 == 0}).items())
-    places = places[:: math.ceil(len(places) / 6) or 1]
-    room = 48 // max(len(places), 1)
-    for x, label in places:
-        short = label if len(label) <= room else f"…{label[1 - room :]}"
-        parts.append(f'<text x="{across(x)}" y="{HEIGHT - BOTTOM + 16}">{text(short)}</text>')
-    parts.append(f'<text x="{(LEFT + WIDTH - RIGHT) / 2}" y="{HEIGHT - 4}">{text(x_title)}</text>')
-    for one in series:
-        path = " ".join(f"{across(x)},{up(y)}" for x, y in _thinned(one.points))
-        dots = "".join(f"M{across(x)} {up(y)}h0" for x, y in one.points) if len(one.points) <= 24 else ""
-        whiskers = "".join(f"M{across(x)} {up(low)}V{up(high)}" for x, low, high in one.ranges)
-        marks = f'<polyline points="{path}"/><path class="dots" d="{dots}"/><path d="{whiskers}"/>'
-        parts.append(f'<g class="{one.style}"><title>{text(one.name)}</title>{marks}</g>')
-    drawing = f'<svg class="lines" viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
-    return drawing + legend((one.name, one.style) for one in series)
+    def draw(self, axes: Axes) -> None:
+        longest = max((row.value or 0.0 for row in self.rows), default=0.0)
+        end = min(max([longest, *(value for row in self.rows for value in row.interval)]), 1.3 * longest)
+        self._frame(axes, end)
+        for at, (name, value, label, evidence, colour, interval) in enumerate(self.rows):
+            _beside(axes, at, short(name))
+            _beside(axes, at, printable(label), right=True)
+            look: dict[str, Any] = {"color": PALETTE[colour], "linewidth": 0.5}  # its edge keeps a tiny bar in sight
+            if evidence in UNMEASURED:
+                look = {"fill": False, "edgecolor": PALETTE[evidence], **UNMEASURED[evidence]}
+            if value:
+                axes.add_artist(
+                    Rectangle((0, at - 0.35), value, 0.7, clip_on=False, gid=f"{evidence}-{colour}", **look)
+                )
+            if interval:
+                ends, caps = np.minimum(interval, end), [side <= end for side in interval]
+                axes.plot(ends, [at, at], "|-", color=PALETTE["ink"], markevery=caps, clip_on=False)
 
 
-def _thinned(points: Sequence[tuple[float, float]]) -> Sequence[tuple[float, float]]:
-    """No more points than can be seen, with every spike kept."""
-    if len(points) <= WIDTH:
-        return points
-    size = math.ceil(2 * len(points) / WIDTH)
-    runs = (sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size))
-    return [point for run in runs for point in sorted({run[0], run[-1]})]
+class Lanes(Chart):
+    """Rows of a name and its spans of time, each a `Box`. A row with none is a heading."""
+
+    def draw(self, axes: Axes) -> None:
+        self._frame(axes, longest := max((box[1] for _, boxes in self.rows for box in boxes), default=0.0))
+        shapes: dict[tuple[str, bool], list[Any]] = {}  # one path for each, as an artist for each box is slow
+        for at, (name, boxes) in enumerate(self.rows):
+            if not boxes:
+                axes.text(0, at + 0.1, short(name, 110), va="center")
+                continue
+            _beside(axes, at, name)
+            top, low = at - 0.43, at + 0.43
+            for start, end, colour, pale in [(0.0, longest, "page", False), *boxes]:
+                shapes.setdefault((colour, pale), []).append([(start, top), (end, top), (end, low), (start, low)])
+        for (colour, pale), corners in shapes.items():
+            path = Path.make_compound_path_from_polys(np.array(corners))
+            axes.add_artist(PathPatch(path, color=PALETTE[colour], alpha=0.65 if pale else 1, linewidth=0, gid=colour))
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round values that enclose the range."""
-    span = max(high - low, abs(high) * 1e-4, 1e-12) if high > low else abs(high) or 1.0
-    power = 10.0 ** math.floor(math.log10(span / 4))
-    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= span / 4)
-    first = math.floor(low / step)
-    return [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+@dataclass
+class Lines(Chart):
+    """Rows of `Series`. Where x counts through categories, `places` names them."""
+
+    from_zero: bool = True
+    places: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.rows = [series for series in self.rows if series.points]
+        self.key, self.height = [series.key for series in self.rows], 110
+
+    def draw(self, axes: Axes) -> None:
+        for (_, colour, dashed), points, whiskers in self.rows:
+            shape = ("--" if dashed else "-") + "o" * (len(points) <= 24)
+            axes.plot(*np.transpose(points), shape, color=PALETTE[colour], markersize=2.2, gid="series")
+            if whiskers:
+                axes.vlines(*np.transpose(whiskers), color=PALETTE[colour])
+        axes.update_datalim([(0, 0)], updatex=False, updatey=self.from_zero)
+        axes.locator_params(axis="y", nbins=5, steps=[1, 2, 5, 10])
+        axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        if count := len(self.places):
+            shown = range(0, count, math.ceil(count / 6))
+            axes.set_xticks(shown, [short(self.places[x], 36 // len(shown)) for x in shown])
+            axes.set_xlim(-0.4, count - 0.6)
+        axes.yaxis.set_major_formatter(lambda y, _: f"{y / 1000:.5g}k" if 1e3 <= abs(y) < 1e8 else f"{y:.6g}")
+        axes.grid(axis="y", color=PALETTE["rule"])
+        axes.set_xlabel(short(self.x_title))
 
 
-def _short(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size:
-            return f"{value / size:.5g}{suffix}"
-    return f"{value:.6g}"
+def short(name: str, room: int = 36) -> str:
+    """Printable. A long one loses its middle, as names tend to differ at their ends."""
+    text = printable(name)
+    return text if len(text) <= room else f"{text[: room // 3]}…{text[room // 3 + 1 - room :]}"
+
+
+def _beside(axes: Axes, row: int, text: str, right: bool = False) -> None:
+    side, colour, gap = ("left", "soft", 7) if right else ("right", "ink", -7)
+    edge = axes.get_yaxis_transform() + ScaledTranslation(gap / 72, 0, axes.figure.dpi_scale_trans)
+    axes.text(int(right), row, text, transform=edge, color=PALETTE[colour], ha=side, va="center")

@@ -1,10 +1,11 @@
 """The receipts that a report is given, verified."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..schema import Receipt
 from ..store import ReceiptError
@@ -12,6 +13,7 @@ from ..verify import examine, published
 
 FILES_FOR_A_PROCESS = 50
 NO_RECEIPTS = (".schema.json", ".table.json")  # the second is what `tracker=wandb` leaves
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -35,11 +37,7 @@ def collect(sources: Sequence[str]) -> Collection:
         else:
             collection.left_out.append((source, "holds no *.json"))
             collection.status = 2
-    if (processes := min(len(files) // FILES_FOR_A_PROCESS, os.cpu_count() or 1, 16)) > 1:
-        with ProcessPoolExecutor(processes) as pool:
-            results = list(pool.map(_read, files, chunksize=16))
-    else:
-        results = list(map(_read, files))
+    results = in_processes(_read, FILES_FOR_A_PROCESS, files)
     distinct = {}
     for file, result in zip(files, results, strict=True):
         if isinstance(result, Receipt):
@@ -49,6 +47,14 @@ def collect(sources: Sequence[str]) -> Collection:
             collection.left_out.append((file, result[1]))
     collection.receipts = list(distinct.values())
     return collection
+
+
+def in_processes(work: Callable[..., Result], share: int, *arguments: Sequence[Any]) -> list[Result]:
+    """As `map`, with a process for each `share` of calls, where that makes several."""
+    if (processes := min(len(arguments[0]) // share, os.cpu_count() or 1, 16)) < 2:
+        return list(map(work, *arguments))
+    with ProcessPoolExecutor(processes) as pool:
+        return list(pool.map(work, *arguments, chunksize=share // 4 or 1))
 
 
 def _json_under(folder: str) -> Iterator[Path]:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..store import ReceiptError
+from ..table import RATES, printable
+from . import outline
 from .collect import Collection
 from .markdown import document
-from .page import page
 from .sheet import sheet
 
 MAX_IN_A_PICTURE = 12
@@ -17,7 +18,7 @@ def writer(out: str) -> Callable[[Collection], bytes]:
     """Raises ReceiptError for a name that says no format, before any receipt is read."""
     kind = Path(out).suffix.lower()[1:]
     formats: dict[str, Callable[[Collection], bytes]] = {
-        "html": lambda found: page(found.receipts, found.left_out).encode(),
+        "html": _page,
         "md": lambda found: document(found.receipts, found.left_out).encode(),
         "csv": lambda found: sheet(found.receipts).encode(),
         "svg": lambda found: _picture(found, "svg"),
@@ -37,9 +38,20 @@ def write(out: str, content: bytes) -> None:
         raise ReceiptError(f"--out: cannot write {out}: {error.strerror}") from None
 
 
+def _page(found: Collection) -> bytes:
+    from .page import page  # Matplotlib takes most of a second to import
+
+    return page(found.receipts, found.left_out).encode()
+
+
 def _picture(found: Collection, kind: str) -> bytes:
     if len(found.receipts) > MAX_IN_A_PICTURE:
         raise ReceiptError(f"a picture holds up to {MAX_IN_A_PICTURE} receipts, found {len(found.receipts)}; use .html")
-    from .picture import picture
+    from .figures import ladder
+    from .render import picture
 
-    return picture(found.receipts, kind)
+    charts = list(map(ladder, found.receipts))
+    for chart, receipt in zip(charts, found.receipts, strict=True):
+        chart.title = "\n".join(printable(line(receipt))[:90] for line in (outline.workload_title, outline.subtitle))
+        chart.x_title = f"{RATES[receipt.unit]}, {receipt.evidence}"
+    return picture(charts, kind)

@@ -3,84 +3,52 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import ranking, table
-from ..compare import software, workload
-from ..schema import Receipt
-from . import charts, figures, outline
-from .charts import items, tag, text
+import jinja2
 
-OPEN_UP_TO = 24  # with more receipts than this, each starts folded
+from .. import compare, ranking, table
+from ..schema import Receipt
+from . import figures, outline
+from .charts import PALETTE, Chart
+from .collect import in_processes
+from .render import inline
+
+# A chart costs as much as verifying three or four receipts, so a page that has many to verify draws few.
+MAX_CHARTS, MANY_RECEIPTS, MAX_CHARTS_OF_MANY = 200, 250, 24
+CHARTS_FOR_A_PROCESS = 12
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    finalize=lambda value: value if hasattr(value, "__html__") else table.printable(value),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.globals |= {"compare": compare, "outline": outline, "ranking": ranking, "table": table, "palette": PALETTE}
 
 
 def page(receipts: Sequence[Receipt], left_out: Sequence[tuple[str, str]] = ()) -> str:
-    unfolded = len(receipts) <= OPEN_UP_TO
-    sections = [
-        (name, _sweep(jobs, outline.unfinished(name, receipts))) for name, jobs in outline.sweeps(receipts).items()
-    ]
-    for group in outline.workloads(receipts):
-        sections.append((outline.workload_title(group[0]), "".join(_receipt(one, unfolded) for one in group)))
-    links = "".join(f'<li><a href="#s{at}">{text(title)}</a></li>' for at, (title, _) in enumerate(sections, 1))
-    contents = f"<details{' open' * unfolded}><summary>Contents</summary><ol>{links}</ol></details>"
-    key = "".join(f'<li><i class="{kind}"></i>{tag(kind)} {text(what)}</li>' for kind, what in outline.EVIDENCE.items())
-    body = "\n".join(
-        f'<section id="s{at}"><h2><span>{at}</span> {text(title)}</h2>{content}</section>'
-        for at, (title, content) in enumerate(sections, 1)
+    """Sweeps and receipts have their charts, from the top of the page, until the budget of charts is spent."""
+    sweeps, workloads = outline.sweeps(receipts), outline.workloads(receipts)
+    entries: list[Receipt | list[Receipt]] = [*sweeps.values(), *(one for group in workloads for one in group)]
+    budget, charts, places = MAX_CHARTS if len(receipts) <= MANY_RECEIPTS else MAX_CHARTS_OF_MANY, list[Chart](), {}
+    for entry in entries:
+        if (first := len(charts)) < budget:
+            charts += figures.of_receipt(entry) if isinstance(entry, Receipt) else figures.of_sweep(entry)
+            places[id(entry)] = slice(first, len(charts))
+    drawn = list(zip(charts, in_processes(inline, CHARTS_FOR_A_PROCESS, charts, range(len(charts))), strict=True))
+    return TEMPLATES.get_template("page.html").render(
+        {"receipts": receipts, "left_out": left_out, "sweeps": sweeps, "workloads": workloads, "arm_table": _arms},
+        titles=[*sweeps, *(outline.workload_title(group[0]) for group in workloads)],
+        charts_of=lambda entry: drawn[places[id(entry)]] if id(entry) in places else None,
+        undrawn=len(entries) - len(places),
     )
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{outline.TITLE}</title>
-<style>{Path(__file__).with_name("style.css").read_text(encoding="utf-8")}</style>
-</head>
-<body>
-<header>
-<h1>{outline.TITLE}</h1>
-<p>{len(receipts):,} receipt{"s" * (len(receipts) != 1)}. {outline.APART}</p>
-<ul class="key">{key}</ul>
-{items((f"Left out: {line}" for line in outline.left_out(left_out)), "warnings")}
-{f"<nav>{contents}</nav>" if len(sections) > 2 else ""}
-</header>
-<main>{body}</main>
-</body>
-</html>
-"""
 
 
-def _sweep(jobs: Sequence[Receipt], unfinished: Sequence[str]) -> str:
-    parts = [items(unfinished, "warnings"), f'<div class="figures">{figures.of_sweep(jobs)}</div>']
-    for one in ranking.rank(jobs):
-        if one.entries:
-            parts.append(f"<h3>{text(outline.workload_title(one.entries[0].receipt))}</h3>")
-            parts += [
-                charts.table(ranking.headings(jobs), one.rows(), "ranking"),
-                f"<p><b>{text(one.outcome())}</b></p>",
-            ]
-    return f'<div class="card">{"".join(parts)}</div>'
-
-
-def _receipt(receipt: Receipt, unfolded: bool) -> str:
-    headings, rows = table.columns(receipt), [table.cells(arm) for arm in receipt.arms]
-    headings += ["of its precision's peak", "energy"]
-    for row, arm in zip(rows, receipt.arms, strict=True):
-        row.append(f"{arm.utilization:.1%}" if arm.utilization else "")
-        row.append(f"{arm.energy_joules:,.0f} J" if arm.energy_joules else "")
-    used = [at for at in range(len(headings)) if any(row[at] for row in rows)]
-    facts = {**workload(receipt), **software(receipt), "digest": receipt.digest}
-    limits = items(receipt.limits)
-    return "".join(
-        [
-            f'<details class="card"{" open" * unfolded}><summary><b>{text(receipt.id)}</b> {tag(receipt.evidence)}',
-            f"<small>{text(outline.subtitle(receipt))}</small></summary>",
-            items(table.warnings(receipt), "warnings"),
-            f'<div class="figures">{figures.of_receipt(receipt)}</div>',
-            charts.table([headings[at] for at in used], ([row[at] for at in used] for row in rows)),
-            items(outline.notes(receipt)),
-            limits and f"<h3>Limits</h3>{limits}",
-            "<details><summary>Workload and software</summary>",
-            items((f"{key}: {value}" for key, value in facts.items()), "facts"),
-            "</details></details>",
-        ]
-    )
+def _arms(receipt: Receipt) -> list[list[str]]:
+    """The headings, and then a row for each arm. A column that no arm fills is left out."""
+    rows = [[*table.columns(receipt), "of its precision's peak", "energy"]]
+    for arm in receipt.arms:
+        peak = f"{arm.utilization:.1%}" if arm.utilization else ""
+        rows.append([*table.cells(arm), peak, f"{arm.energy_joules:,.0f} J" if arm.energy_joules else ""])
+    used = [at for at in range(len(rows[0])) if any(row[at] for row in rows[1:])]
+    return [[row[at] for at in used] for row in rows]

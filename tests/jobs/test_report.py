@@ -1,10 +1,13 @@
 import csv
+import functools
 import io
 import json
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -13,10 +16,12 @@ from hypothesis import strategies as st
 from jobs.simulation import HOSTILE, arm, receipt, saved, stopped
 from markdown_it import MarkdownIt
 
-from gpu_receipts.receipts.report import charts, collect
+from gpu_receipts.receipts.report import charts, collect, figures
+from gpu_receipts.receipts.report import page as paging
 from gpu_receipts.receipts.report.markdown import document
 from gpu_receipts.receipts.report.outline import subtitle
 from gpu_receipts.receipts.report.page import page
+from gpu_receipts.receipts.report.render import inline
 from gpu_receipts.receipts.report.sheet import sheet
 from gpu_receipts.receipts.schema import SweepJob
 from gpu_receipts.receipts.table import printable
@@ -66,20 +71,57 @@ def rows_of(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
+def outlines(source, group):
+    """The style and the points of the first path in each group of that class, in the order of the page."""
+    found = re.findall(rf'<g class="{group}"> <path d="([^"]*)"[^>]*style="([^"]*)"', source)
+    return [(style, [(float(x), float(y)) for x, y in re.findall(r"[ML] (\S+) (\S+)", d)]) for d, style in found]
+
+
+def extent(source, group, at=0):
+    xs = [x for x, _ in outlines(source, group)[at][1]]
+    return min(xs), max(xs)
+
+
+def width(source, group):
+    left, right = extent(source, group)
+    return right - left
+
+
 def test_the_page_draws_every_figure_to_scale_and_loads_nothing(call):
     assert call("report", saved(full(), "a.json"), *published(), "--out", "deep/report.HTML").status == 0
     source = Path("deep/report.HTML").read_text()
     parsed = Page(source)
     for title in ("Rate, ", "Loss", "Peak memory", "Activations", "Pipeline timelines", "tokens/s by fast", "Limits"):
         assert any(text.startswith(title) for text in parsed.texts), title
-    bars = {a["class"]: a["style"] for tag, a in reversed(parsed.tags) if tag == "i" and "style" in a}
-    widths = [float(bars[f"measured {role}"].strip("width:%")) for role in ("baseline", "candidate")]
-    assert widths[1] / widths[0] == pytest.approx(2, rel=1e-3)
-    assert {"projected", "reported candidate"} <= bars.keys()
-    assert (bars["c0"], bars["c1"]) == ("width:75.00%", "width:25.00%")
-    assert 'd="M500.0 0H1000.0V1H500.0z"' in source
-    assert all(a.get("href", "#").startswith("#") and "src" not in a for _, a in parsed.tags)
-    assert "url(" not in source
+    assert width(source, "measured-candidate") / width(source, "measured-baseline") == pytest.approx(2, rel=1e-3)
+    assert width(source, "measured-c0") / width(source, "measured-c1") == pytest.approx(3, rel=1e-3)
+    assert "fill: var(--measured)" in outlines(source, "measured-candidate")[0][0]
+    assert re.search(r"fill: url\(#.*stroke: var\(--projected\)", outlines(source, "projected-measured")[0][0])
+    assert re.search(r"fill: none.*dasharray.*var\(--reported\)", outlines(source, "reported-candidate")[0][0])
+    left, right = extent(source, "page")
+    assert extent(source, "c1") == pytest.approx(((left + right) / 2, right))
+    assert {"75%", "25%", "fast: 1,000 ms, 62% idle (ideal 50%)"} <= {*parsed.texts}
+    assert not [tag for tag, attributes in parsed.tags if tag == "script" or "src" in attributes]
+    ids = [f"#{attributes['id']}" for _, attributes in parsed.tags if "id" in attributes]
+    links = [value for _, attributes in parsed.tags for name, value in attributes.items() if name.endswith("href")]
+    assert len(ids) == len({*ids})
+    assert {*links, *re.findall(r"url\(([^)]*)", source)} <= {*ids}
+
+
+def test_a_page_past_its_budget_keeps_every_table_and_says_what_draws_the_rest(monkeypatch):
+    monkeypatch.setattr(paging, "MANY_RECEIPTS", 2)
+    monkeypatch.setattr(paging, "MAX_CHARTS_OF_MANY", 1)
+    made = [receipt(arm("a"), id=f"r{at}", reference=None) for at in range(3)]
+    few, many = page(made[:2]), page(made)
+    assert (few.count("<svg"), few.count("<table"), "left out" in few, "--out" in few) == (6, 2, False, False)
+    assert (many.count("<svg"), many.count("<table"), many.count("gpu-receipts report ITS_FILE --out")) == (3, 3, 2)
+    assert "charts are left out of its last 2 " in many
+
+
+def test_a_chart_with_too_many_rows_says_so(monkeypatch):
+    monkeypatch.setattr(charts, "MAX_ROWS", 2)
+    ladder = figures.ladder(full())
+    assert (ladder.title, len(ladder.rows)) == ("Rate, tokens/s, the first 2 of 3 rows", 2)
 
 
 def test_workloads_never_share_a_section_and_claims_never_share_one_with_anything(call):
@@ -101,10 +143,23 @@ def test_every_row_of_the_sheet_says_what_kind_of_figure_it_holds():
     assert float(rows[0]["speedup_low"]) < float(rows[0]["speedup"]) == 2 < float(rows[0]["speedup_high"])
 
 
-def stays_text(name):
+@functools.cache
+def plain_shape(draw):
+    with mock.patch.object(paging, "inline", draw):
+        return Page(page([full()])).shape
+
+
+def only_the_ladder(chart, number):
+    return inline(chart, number) if chart.title.startswith("Rate") else ""
+
+
+def stays_text(name, draw=inline):
     made, shown = full(name), printable(name)
-    parsed = Page(page([made]))
-    assert (parsed.shape, shown in parsed.texts) == (Page(page([full()])).shape, True)
+    with mock.patch.object(paging, "inline", draw):
+        source = page([made])
+    parsed = Page(source)
+    assert (parsed.shape, shown in parsed.texts) == (plain_shape(draw), True)
+    assert shown in Page("".join(re.findall("<svg.*?</svg>", source))).texts
     markdown = MarkdownIt("commonmark").enable(["table", "strikethrough"])
     parsed = Page(markdown.render(document([made])))
     assert (parsed.shape, shown.strip() in parsed.texts) == (Page(markdown.render(document([full()]))).shape, True)
@@ -113,14 +168,15 @@ def stays_text(name):
     assert not [cell for row in rows for cell in row.values() if cell.lstrip().startswith(tuple("=+-@\t\r"))]
 
 
-@pytest.mark.parametrize("name", HOSTILE)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [*HOSTILE, '速い क <g id="a"> #1b2430'])
 def test_a_hostile_name_stays_text_in_every_report(name):
     stays_text(name)
 
 
 @given(st.text("<>&\"'`*_[]()!#|\\~=+-@:/.1 \t\nx", min_size=1, max_size=12).filter(lambda name: name.strip(" ")))
 def test_any_name_stays_text(name):
-    stays_text(name)
+    stays_text(name, only_the_ladder)
 
 
 def test_hostile_names_stay_text_in_the_terminal_and_in_a_picture(call):
@@ -130,6 +186,7 @@ def test_hostile_names_stay_text_in_the_terminal_and_in_a_picture(call):
     assert "\x1b" not in out
     assert call("report", path, "omni-native-training", "--out", "a.svg").status == 0
     assert not [node for node in ElementTree.parse("a.svg").iter() if node.tag.endswith("script")]
+    assert {*map(printable, HOSTILE)} <= {*ElementTree.parse("a.svg").getroot().itertext()}
     assert call("report", path, "--out", "a.png").status == 0
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
@@ -141,6 +198,16 @@ JSON = st.recursive(
 )
 
 
+DRAWN = {}
+
+
+def unless_drawn_before(chart, number):
+    if repr(chart) not in DRAWN:
+        DRAWN[repr(chart)] = inline(chart, number)
+    return DRAWN[repr(chart)]
+
+
+@mock.patch.object(paging, "inline", unless_drawn_before)
 @given(st.data(), JSON)
 def test_whatever_the_open_parts_of_a_receipt_hold_it_can_be_reported(data, value):
     made = full()
@@ -156,10 +223,12 @@ def test_whatever_the_open_parts_of_a_receipt_hold_it_can_be_reported(data, valu
 
 @given(st.lists(st.floats(-1e40, 1e40), min_size=1, max_size=6))
 def test_any_curve_stays_inside_its_plot(losses):
-    drawn = Page(charts.lines([charts.Series("a", "c0", list(enumerate(losses)))], "step"))
-    (points,) = (attributes["points"] for tag, attributes in drawn.tags if tag == "polyline")
-    heights = [float(point.partition(",")[2]) for point in points.split()]
-    assert all(charts.TOP <= height <= charts.HEIGHT - charts.BOTTOM for height in heights)
+    series = charts.Series(("a", "c0", False), list(enumerate(losses)))
+    drawn = inline(charts.Lines("Loss", "measured", [series], x_title="step", from_zero=False), 0)
+    (plot,) = (attributes for tag, attributes in Page(drawn).tags if tag == "rect")
+    ((_, points),) = outlines(drawn, "series")
+    assert len(points) == len(losses)
+    assert all(0 <= y - float(plot["y"]) <= float(plot["height"]) for _, y in points)
 
 
 def test_a_folder_is_searched_past_hidden_files_and_what_wandb_leaves(call):
@@ -214,7 +283,9 @@ def test_the_committed_receipts_make_a_page_without_torch():
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert done.stdout.endswith("0 False\n"), done.stderr
     ids = {json.loads(path.read_bytes())["id"] for path in MEASURED.parent.glob("*/*.json")}
-    assert ids <= {*Page(Path("all.html").read_text()).texts}
+    source = Path("all.html").read_text()
+    assert ids <= {*Page(source).texts}
+    assert 'class="undrawn"' not in source
 
 
 def test_a_memory_cap_is_named_beside_the_hardware():
