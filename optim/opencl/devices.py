@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,14 @@ ADVICE = (
 NEWER_POCL = "Install your system's PoCL (Debian, Ubuntu: apt install pocl-opencl-icd) or conda-forge's"
 SYSTEM_DRIVERS = Path("/etc/OpenCL/vendors")
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
+PYPI_POCL = "3.0-rc2"
+OLDER_CPUS = {
+    "skylake-avx512": {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "bmi2", "adx"},
+    "haswell": {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"},
+    "sandybridge": {"avx", "popcnt"},
+    "x86-64": set(),
+}
+"""CPUs that PoCL ships built-in functions for, newest first, and the flags of /proc/cpuinfo that their code needs."""
 
 
 class UnknownDevice(Unsupported):
@@ -55,6 +65,8 @@ class Device:
     shares_memory: bool
     limits: Limits
     handle: Any = field(repr=False, compare=False)
+    older_cpu: str | None = None
+    """What PoCL was told to compile for, where it does not know this CPU."""
 
     @classmethod
     def of(cls, handle: Any) -> "Device":
@@ -74,13 +86,16 @@ class Device:
             shares_memory=kind == "cpu" or bool(handle.host_unified_memory),
             limits=Limits(handle.global_mem_size, handle.max_mem_alloc_size, work_group, handle.local_mem_size),
             handle=handle,
+            older_cpu=_compile_for_older_cpu(handle.int_ptr) if _pocl_target(handle) == "generic" else None,
         )
 
     @property
     def defect(self) -> str | None:
         """Why the device cannot build kernels, though its driver offers it."""
-        if _pocl_target(self.handle) == "generic":  # its fallback on a CPU newer than its LLVM
+        if _pocl_target(self.handle) == "generic" and not self.older_cpu:
             return f"PoCL {self.driver} is too old to compile for this CPU. {NEWER_POCL}"
+        if self.driver == PYPI_POCL and not shutil.which("ld"):  # it would abort the process at the first launch
+            return "PyPI's PoCL links kernels with ld, which is not on the PATH. Install binutils"
         return None
 
     def within(self, **limits: int) -> "Device":
@@ -98,6 +113,39 @@ class Device:
 def _pocl_target(handle: Any) -> str | None:
     """The end of the name of the CPU that PoCL compiles for."""
     return handle.version.rpartition("-")[2] if "pocl" in handle.version.lower() else None
+
+
+@cache
+def _compile_for_older_cpu(device_address: int) -> str | None:
+    """On a CPU newer than its LLVM, PoCL passes the target `generic`, which its own compiler refuses.
+
+    No variable or build option of PyPI's PoCL changes that, so the name is replaced in this process's device record.
+    """
+    with suppress(OSError):
+        if (target := _target_field(device_address)) and target.value == b"generic":
+            name = older_cpu(set(Path("/proc/cpuinfo").read_text().split()))
+            strdup = ctypes.CDLL(None).strdup  # PoCL owns the string, and may free it
+            strdup.restype = ctypes.c_void_p
+            target.value = strdup(name.encode())
+            return name
+    return None
+
+
+def older_cpu(flags: set[str]) -> str:
+    """The newest of `OLDER_CPUS` whose code runs on a CPU with these flags."""
+    return next(name for name, needed in OLDER_CPUS.items() if needed <= flags)
+
+
+def _target_field(device_address: int) -> ctypes.c_char_p | None:
+    """`llvm_cpu` in PoCL's `_cl_device_id`. Its offset varies by release, but it always follows the target triple."""
+    # Through this file, a word that is no pointer gives an error and not a crash.
+    with Path("/proc/self/mem").open("rb", buffering=0) as memory:
+        for address in range(device_address, device_address + 2048, 8):
+            pointer = int.from_bytes(os.pread(memory.fileno(), 8, address), "little")
+            with suppress(OSError, OverflowError):
+                if os.pread(memory.fileno(), 7, pointer) == b"x86_64-":
+                    return ctypes.c_char_p.from_address(address + 8)
+    return None
 
 
 def _vector_width(handle: Any) -> int:

@@ -32,10 +32,12 @@ def _context(handle: Any) -> cl.Context:
 
 
 @cache
-def _build(handle: Any, program: Program) -> cl.Program:
+def _build(handle: Any, program: Program, older_cpu: str | None) -> cl.Program:
+    # PoCL's cache files all unknown CPUs under one name. The option keeps apart machines that share a home folder.
+    flags = [*program.flags, *([f"-DOLDER_CPU={older_cpu}"] if older_cpu else [])]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every successful build
-        return cl.Program(_context(handle), source_text(program.source)).build(program.flags)
+        return cl.Program(_context(handle), source_text(program.source)).build(flags)
 
 
 class Runtime:
@@ -144,7 +146,7 @@ class Runtime:
 
     def _kernel(self, launch: Launch) -> cl.Kernel:
         handle, limits = self.device.handle, self.device.limits
-        kernel = cl.Kernel(_build(handle, launch.program), launch.name)
+        kernel = cl.Kernel(_build(handle, launch.program, self.device.older_cpu), launch.name)
         local_bytes = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, handle)
         if (size := int(np.prod(launch.group_size))) > limits.work_group or local_bytes > limits.local_bytes:
             raise Unsupported(

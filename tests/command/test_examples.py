@@ -1,6 +1,7 @@
 """The shipped examples, run in this process with the argument lists that their configs give."""
 
 import importlib
+import shutil
 import struct
 import sys
 import wave
@@ -79,6 +80,7 @@ def test_training_learns_alike_with_either_optimizer(tallies, tmp_path):
     assert fused.losses == pytest.approx(plain.losses, abs=1e-3)
 
 
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to speak the clip")
 def test_whisper_hears_the_spoken_sentence_in_both_precisions(tallies, example):
     words = Vocabulary()
     spoken = words.transcript(example("transcribe").SENTENCE)
@@ -137,6 +139,14 @@ def test_a_clip_that_cannot_be_used_says_what_to_do(example, tmp_path, monkeypat
     for path, cause in (str(tmp_path / "a.mp3"), "ffmpeg"), (empty, "under 0.1 s"), (None, "install espeak-ng"):
         with pytest.raises(SystemExit, match=cause):
             clips.load(path, "a")
+
+
+def test_without_soundfile_a_speech_arm_is_unsupported_with_the_fix(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    with pytest.raises(SystemExit) as stop:
+        example("clips").load(write_wav(tmp_path / "a.wav", np.zeros(4000)), "")
+    assert not stop.value.code
+    assert "pip install soundfile" in from_json(capsys.readouterr().out).unsupported
 
 
 def test_one_large_row_of_input_does_not_spoil_the_others_in_int8(example):

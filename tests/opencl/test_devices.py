@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from opencl.rig import Rig, device
+from support import user_environment
 
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.opencl import devices
@@ -23,6 +25,24 @@ from gpu_receipts.optim.opencl.tiles import Heads, Product, default_tuning, tile
 from gpu_receipts.optim.opencl.trials import ProductTrial
 
 CPU, GPU = cl.device_type.CPU, cl.device_type.GPU
+AVX2 = "sse2 popcnt avx avx2 fma f16c bmi1 bmi2 movbe abm"
+# Puts the real driver in the state that it starts in on a CPU that it does not know.
+UNKNOWN_CPU = """
+import pyopencl as cl
+from gpu_receipts.optim.opencl import devices, runtime, tiles, trials
+
+(handle,) = (d for p in cl.get_platforms() for d in p.get_devices() if d.driver_version == devices.PYPI_POCL)
+devices._target_field(handle.int_ptr).value = generic = b"generic"
+devices._pocl_target = lambda other: "generic" if other == handle else None
+try:
+    cl.Program(cl.Context([handle]), "kernel void k() {}").build()
+except cl.Error as error:
+    print(next(line for line in str(error).splitlines() if line.startswith("error")))
+device = devices.choose_device(devices.PYPI_POCL)
+trial = trials.ProductTrial(runtime.Runtime(device), tiles.Product(48, 80, 96, b_t=True))
+trial.checked(tiles.default_tuning(device))
+print(device.older_cpu, trial.error(), sep="\\n")
+"""
 
 
 def handle(name, kind, memory=2**30, **changes):
@@ -72,11 +92,46 @@ def test_a_cpu_device_is_never_called_a_gpu(monkeypatch):
 
 
 def test_a_pocl_too_old_for_the_cpu_is_passed_over_or_explained(monkeypatch):
-    old = handle("pthread", CPU, driver_version="3.0", version="OpenCL 3.0 PoCL HSTR: pthread-x86_64-linux-gnu-generic")
+    record = np.full(256, 7)  # holds no target that could be replaced
+    version = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-linux-gnu-generic"
+    old = handle("pthread", CPU, driver_version="3.0", version=version, int_ptr=record.ctypes.data)
     install(monkeypatch, [old], [handle("other", CPU)])
     assert choose_device().name == "other"
     install(monkeypatch, [old])
     with pytest.raises(Unsupported, match=r"PoCL 3\.0 is too old to compile for this CPU.*pocl-opencl-icd"):
+        choose_device()
+    assert (record == 7).all()
+
+
+def test_pocl_compiles_for_an_older_cpu_where_it_does_not_know_this_one(tmp_path):
+    pytest.importorskip("pocl_binary_distribution", reason="needs PyPI's PoCL")
+    device(devices.PYPI_POCL)
+    environment = user_environment(POCL_CACHE_DIR=str(tmp_path))
+    done = subprocess.run([sys.executable, "-c", UNKNOWN_CPU], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    refusal, target, error = done.stdout.splitlines()
+    assert refusal == "error: unknown target CPU 'generic'"
+    assert target == devices.older_cpu(set(Path("/proc/cpuinfo").read_text().split()))
+    assert float(error) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("flags", "target"),
+    [
+        (f"{AVX2} adx avx512f avx512cd avx512bw avx512dq avx512vl", "skylake-avx512"),
+        (f"{AVX2} adx avx512f avx512cd", "haswell"),
+        (AVX2.replace("fma", ""), "sandybridge"),
+        ("sse2 popcnt", "x86-64"),
+    ],
+)
+def test_the_older_cpu_needs_nothing_that_this_one_lacks(flags, target):
+    assert devices.older_cpu(set(flags.split())) == target
+
+
+def test_pypis_pocl_without_a_linker_is_unsupported_with_the_fix(monkeypatch, tmp_path):
+    install(monkeypatch, [handle("pthread", CPU, driver_version=devices.PYPI_POCL)])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Unsupported, match="Install binutils"):
         choose_device()
 
 
