@@ -7,7 +7,7 @@ SOURCE := conf examples experiments optim receipts
 # Workers import torch again and again, so its bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint types
+.PHONY: run test lint types imports
 
 run: .venv/.run
 	$(BIN)/gpu-receipts run experiment=native 'arms=[eager,compact,tuned]'
@@ -15,18 +15,23 @@ run: .venv/.run
 	$(BIN)/gpu-receipts run experiment=pipeline protocol=quick workload.seq_len=32 'arms=[sequential,gpipe,1f1b]'
 	$(BIN)/gpu-receipts report runs --out runs/report.html
 
-test: lint types
+test: lint types imports
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# The four folders install as gpu_receipts.<folder>, so mypy looks at them through a folder of links.
-types: .venv/.test
-	mkdir -p .venv/types/gpu_receipts
-	for folder in $(SOURCE); do ln -sfn ../../../$$folder .venv/types/gpu_receipts/$$folder; done
+types: .venv/types
 	cd .venv/types && ../bin/mypy --config-file ../../pyproject.toml -p gpu_receipts
+
+imports: .venv/types
+	cd .venv/types && ../bin/lint-imports --no-logo --config ../../pyproject.toml
+
+# The source folders install as gpu_receipts.<folder>, so the checkers look at them through a folder of links.
+.venv/types: .venv/.test
+	mkdir -p $@/gpu_receipts
+	for folder in $(SOURCE); do ln -sfn ../../../$$folder $@/gpu_receipts/$$folder; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

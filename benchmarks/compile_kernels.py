@@ -15,16 +15,16 @@ from triton.backends.compiler import GPUTarget
 from gpu_receipts.optim import AdamWSettings, ModelSpec
 from gpu_receipts.optim.native.kernels import (
     activation,
-    activation_fp8,
     adamw,
     attention,
     cross_entropy,
     epilogue,
     norm,
-    quantize,
     rope,
     softmax,
 )
+from gpu_receipts.optim.native.kernels.fp8 import activation as activation_fp8
+from gpu_receipts.optim.native.kernels.fp8 import quantize
 
 SHARED_MEMORY = 99 * 1024
 

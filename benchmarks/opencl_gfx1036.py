@@ -17,9 +17,9 @@ from pathlib import Path
 
 from gpu_receipts.optim import Llama, ModelSpec
 from gpu_receipts.optim.opencl.devices import RADEON_610M, choose_device
-from gpu_receipts.optim.opencl.launch import Launch, Program
+from gpu_receipts.optim.opencl.driver.launch import Launch, Program
+from gpu_receipts.optim.opencl.driver.runtime import source_text
 from gpu_receipts.optim.opencl.plan import Split
-from gpu_receipts.optim.opencl.runtime import source_text
 from gpu_receipts.optim.opencl.tiles import default_tuning
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
 

@@ -16,13 +16,13 @@ from dataclasses import replace
 
 from gpu_receipts.optim import Llama, ModelSpec
 from gpu_receipts.optim.opencl.devices import choose_device
+from gpu_receipts.optim.opencl.driver.runtime import Runtime
 from gpu_receipts.optim.opencl.plan import Split, Workspace
-from gpu_receipts.optim.opencl.runtime import Runtime
 from gpu_receipts.optim.opencl.tiled_ops import FusedOps
 from gpu_receipts.optim.opencl.tiles import Product, default_tuning
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
-from gpu_receipts.optim.opencl.trials import TOLERANCE, ProductTrial
-from gpu_receipts.optim.opencl.tuner import tune
+from gpu_receipts.optim.opencl.tuning.trials import TOLERANCE, ProductTrial
+from gpu_receipts.optim.opencl.tuning.tuner import tune
 
 CANARY = ModelSpec(vocab=32000, hidden=128, feed_forward=512, layers=2, heads=4, kv_heads=4, head_dim=32)
 ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112

@@ -5,9 +5,8 @@ import math
 import statistics
 
 from . import stats
-from .outputs import judge_outputs
-from .parity import judge
-from .schema import Arm, Evidence, Parity, Projection, Receipt, Stream
+from .gate import judge
+from .schema import Arm, Projection, Receipt, Stream
 
 
 def derive(receipt: Receipt) -> Receipt:
@@ -33,12 +32,7 @@ def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
     cleared = ["speedup", "speedup_interval", "verdict", "utilization", "projection", "stream"]
     cleared += ["tokens_per_s", "rtfx"] if receipt.evidence == "measured" else []
     arm = arm.model_copy(update=dict.fromkeys(cleared))
-    if receipt.gate:
-        arm.parity = judge_outputs(arm.parity, receipt.baseline.parity if receipt.baseline else None, receipt.gate)
-    elif arm.parity.precision is None:
-        arm.parity = Parity()
-    else:
-        arm.parity = judge(arm.parity, receipt.reference or Evidence(), arm.parity.precision)
+    arm.parity = judge(arm.parity, receipt)
     if arm.parity.passed is not None and arm.status in ("ok", "parity_failed"):
         arm.status = "ok" if arm.parity.passed else "parity_failed"
     arm.unchecked = receipt.gate is not None and arm.status == "ok" and arm.parity.passed is None

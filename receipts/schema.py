@@ -3,45 +3,27 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, model_validator
+
+from .evidence import Evidence, Parity, Precision
+from .records import Count, Positive, Record, Seconds, Sha256, seldom
 
 SCHEMA_VERSION = 1
-MAX_WORDS = 20_000  # in one transcript: about two hours of speech
 
-Precision = Literal["fp32", "tf32", "bf16", "fp8"]
 Role = Literal["baseline", "candidate", "peer"]
 Status = Literal["ok", "unsupported", "oom", "failed", "parity_failed"]
 Verdict = Literal["baseline", "faster", "slower", "no difference"]
-
-# The bounds are far outside any real run. They keep every sum, square and ratio of a stranger's figures finite.
-Count = Annotated[int, Field(ge=0, le=2**63)]
-Positive = Annotated[float, Field(ge=1e-12, le=1e30)]
-Seconds = Annotated[float, Field(ge=0, le=1e30)]
-Value = Annotated[float, Field(ge=-1e40, le=1e40)]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Sketch = Annotated[list[Value], Field(min_length=2, max_length=257)]
-Sketches = dict[str, Sketch | None]
-Transcript = Annotated[list[Count], Field(max_length=MAX_WORDS)]
-
-
-def _seldom(default: Any = None) -> Any:
-    """A field that most receipts have no use for. It is written only where it holds something."""
-    return Field(default, exclude_if=lambda value: value == default)
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Sample(Record):
     """One timed pass: whole optimizer steps, or an outside command's work. It counts the receipt's `unit`."""
 
-    tokens: Annotated[int, Field(ge=1, le=2**63)] | None = _seldom()
-    audio_seconds: Positive | None = _seldom()
+    tokens: Annotated[int, Field(ge=1, le=2**63)] | None = seldom()
+    audio_seconds: Positive | None = seldom()
     seconds: Positive
     round: Count = 0
     """Samples of one round come from one fresh process."""
-    packets: list[Seconds] = _seldom([])
+    packets: list[Seconds] = seldom([])
     """When each packet of a stream came out, in seconds from the start of the pass."""
 
     @model_validator(mode="after")
@@ -59,35 +41,6 @@ class Sample(Record):
     @property
     def rate(self) -> float:
         return self.work / self.seconds
-
-
-class Evidence(Record):
-    """What a training run did. A sketch is a tensor's norm, then its seeded projections. Null means not finite."""
-
-    losses: list[Value | None] = []
-    rounded_losses: list[Value | None] = []
-    """The reference only: each step's loss, had its weights been rounded to bf16."""
-    gradients: Sketches = {}
-    """Of the first step, before clipping."""
-    update: Sketches = {}
-    """Weights after the last gated step, less the initial ones."""
-    optimizer: Sketches = {}
-    """The same difference after the optimizer has run on fixed gradients."""
-    sequences: list[Value | None] = _seldom([])
-    """For each sequence of a marked batch, the norm of the gradient that only it can cause."""
-
-
-class Parity(Evidence):
-    """An arm's evidence, and the verdict derived from it and the reference's."""
-
-    outputs: list[Sha256] = _seldom([])
-    """Hashes of what an outside command put out, in order."""
-    transcripts: list[Transcript] = _seldom([])
-    """Its texts with a number in place of each word, which gives the word error rate and keeps the text out."""
-    precision: Precision | None = None
-    passed: bool | None = None
-    errors: dict[str, float | None] = {}
-    failures: list[str] = []
 
 
 class Projection(Record):
@@ -129,19 +82,19 @@ class Arm(Record):
     samples: list[Sample] = []
     closing_samples: list[Sample] = []
     """The baseline's second run, after every other arm."""
-    untimed: bool = _seldom(False)
+    untimed: bool = seldom(False)
     """Its ranks shared a device, so it shows parity and has no samples."""
-    clock: Literal["harness", "program"] | None = _seldom()
+    clock: Literal["harness", "program"] | None = seldom()
     """Who timed an outside command's passes."""
     tokens_per_s: Positive | None = None
-    rtfx: Positive | None = _seldom()
+    rtfx: Positive | None = seldom()
     """Seconds of audio in one second, where the unit is audio."""
-    stream: Stream | None = _seldom()
+    stream: Stream | None = seldom()
     speedup: float | None = None
     speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     verdict: Verdict | None = None
     parity: Parity = Parity()
-    unchecked: bool = _seldom(False)
+    unchecked: bool = seldom(False)
     """An outside command gave no evidence of parity, so its speed-up may come from doing something else."""
     setup_seconds: Seconds | None = None
     peak_memory_bytes: Count | None = None
@@ -173,7 +126,7 @@ class Data(Record):
     """Whether the source ended within what was read."""
     cycled: bool = False
     """Whether any arm came round to the first token again."""
-    inputs: dict[str, Sha256] = _seldom({})
+    inputs: dict[str, Sha256] = seldom({})
     """The hash of each file or folder that outside commands were given."""
 
 
@@ -257,10 +210,12 @@ class Receipt(Record):
     environment: Environment
     reference: Evidence | None = None
     """An untimed fp32 run of Transformers."""
-    gate: Gate | None = _seldom()
-    claim: Claim | None = _seldom()
-    origin: Origin | None = _seldom()
-    sweep: SweepJob | None = _seldom()
+    controls: dict[Precision, Evidence] = seldom({})
+    """Untimed runs of plain Transformers in each precision that an arm has. Their errors set that arm's limits."""
+    gate: Gate | None = seldom()
+    claim: Claim | None = seldom()
+    origin: Origin | None = seldom()
+    sweep: SweepJob | None = seldom()
     arms: Annotated[list[Arm], Field(max_length=256)]
     drift: float | None = None
     """The baseline's closing rate over its first, less 1."""

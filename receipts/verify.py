@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .derive import derive
-from .schema import Arm, Evidence, Receipt
+from .evidence import Evidence
+from .schema import Arm, Receipt
 from .store import ReceiptError, digest, parse, read_document
 
 PUBLISHED = Path(__file__).with_name("published")

@@ -1,7 +1,14 @@
 import os
+import tempfile
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import HealthCheck, settings
+from simulation import Workers
+
+from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.harness.training import TrainingBench
+from gpu_receipts.experiments.machine import conditions, environment
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -26,3 +33,54 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def alone(tmp_path, tmp_path_factory, monkeypatch):
+    """A folder to work in, and a temporary folder of its own, so that no other experiment's claim is in sight."""
+    scratch = str(tmp_path_factory.mktemp("scratch"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", scratch)
+    monkeypatch.setattr(tempfile, "tempdir", scratch)
+
+
+@pytest.fixture
+def workers(monkeypatch, alone):
+    simulated = Workers()
+
+    def launch(bench, run, task, name, *rest, **options):
+        return simulated.launch(bench.config, task, name)
+
+    monkeypatch.setattr(TrainingBench, "_launch", launch)
+    monkeypatch.setattr(conditions, "_cpu_seconds", dict)  # the tests beside this one are no spoilers
+    monkeypatch.setattr(environment, "_revision", lambda: ("0" * 40, False))
+    return simulated
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    def row(self, *words):
+        """The one line of output that has all these words, with its gaps closed."""
+        (found,) = (line.split() for line in self.out.splitlines() if {*words} <= {*line.split()})
+        return " ".join(found)
+
+    @property
+    def refusal(self):
+        assert self.status == 2, self.out + self.err
+        (line,) = (line for line in self.err.splitlines() if line.startswith("gpu-receipts: "))
+        return line
+
+
+@pytest.fixture
+def call(capsys, alone):
+    """`gpu-receipts`, in this process."""
+
+    def call(*arguments):
+        status = main(list(map(str, arguments)))
+        return Done(status, *capsys.readouterr())
+
+    return call

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...receipts import store
-from ...receipts.outputs import judge_outputs
-from ...receipts.schema import Arm, Device, Gate, Parity, Receipt
+from ...receipts.evidence import Parity
+from ...receipts.gate.outputs import judge_outputs
+from ...receipts.schema import Arm, Device, Gate, Receipt
 from ..harness.bench import Bench, Run, Turn
 from ..harness.progress import Report
 from ..machine import nvidia

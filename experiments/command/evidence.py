@@ -9,7 +9,8 @@ from pathlib import Path
 
 import regex
 
-from ...receipts.schema import MAX_WORDS, Data
+from ...receipts.evidence import MAX_WORDS
+from ...receipts.schema import Data
 from ..config.errors import InputError
 from .lines import ProtocolError
 

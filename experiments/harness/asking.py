@@ -50,7 +50,7 @@ def probe(function: Callable[..., Findings], *arguments: Any) -> Findings:
 if __name__ == "__main__":
     try:
         asked, given = pickle.loads(Path(sys.argv[1]).read_bytes())
-        reply = asked(*given), None
+        reply: tuple[Any, str | None] = asked(*given), None
     except Exception as raised:
         reply = None, first_line(raised)
     Path(sys.argv[2]).write_bytes(pickle.dumps(reply))

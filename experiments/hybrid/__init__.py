@@ -1,6 +1,5 @@
 """The OpenCL family: does this device help training, alone or together with the CPU?"""
 
-from ..harness.asking import probe
 from ..harness.bench import Family
 from .bench import HybridBench, check_arms
 from .settings import HybridConfig

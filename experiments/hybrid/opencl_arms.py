@@ -10,13 +10,13 @@ from ...optim.errors import Unsupported
 from ...optim.native.step import TrainStep
 from ...optim.opencl.balance import DOES_NOT_FIT, Balance, Work, hybrid_trainer, measure_usage
 from ...optim.opencl.devices import RADEON_610M, Device, choose_device
-from ...optim.opencl.memory import Allocator
+from ...optim.opencl.driver.memory import Allocator
 from ...optim.opencl.peers import best_cpu_micro_batch
 from ...optim.opencl.plan import Split
 from ...optim.opencl.shared import Share, SharedTrainer
 from ...optim.opencl.tiles import Problem, Tuning, default_tuning
 from ...optim.opencl.trainer import OpenCLTrainer
-from ...optim.opencl.tuner import Finding, tune_trainer
+from ...optim.opencl.tuning.tuner import Finding, tune_trainer
 from ...optim.trainer import Trainer
 from ...receipts import schema
 from ..worker.job import Job, Subject

@@ -1,6 +1,6 @@
 """Published dense peaks, which utilization is measured against."""
 
-from ...receipts.schema import Precision
+from ...receipts.evidence import Precision
 
 _HOPPER_SXM: dict[Precision, float] = {"fp32": 67, "tf32": 494.5, "bf16": 989, "fp8": 1979}
 # TFLOP/s with fp32 accumulation, by the exact name that the driver gives: a PCIe, NVL or laptop part of the same chip

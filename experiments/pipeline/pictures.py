@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...optim.pipeline.timeline import Span
+from ...optim.pipeline.tracing.timeline import Span
 from ...receipts.schema import Arm, Receipt
 from ...receipts.table import printable
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from ...optim.errors import Unsupported
 from ...optim.native.options import StepOptions
-from ...optim.pipeline.balance import FORMULA, balance, step_seconds
-from ...optim.pipeline.costs import Costs, measure_costs
 from ...optim.pipeline.link import Link
 from ...optim.pipeline.plan import SCHEDULES, Plan, possible_plans
+from ...optim.pipeline.planning.balance import FORMULA, balance, step_seconds
+from ...optim.pipeline.planning.costs import Costs, measure_costs
 from ..worker.job import Job
 from .settings import PipelineConfig
 

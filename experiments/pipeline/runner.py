@@ -12,13 +12,13 @@ from ...optim.native import support
 from ...optim.native.options import Precision, StepOptions
 from ...optim.native.step import TrainStep
 from ...optim.native.tuned import tuned_options
-from ...optim.pipeline.costs import measure_costs
 from ...optim.pipeline.deepspeed_engine import DeepSpeedPipeline, import_deepspeed
 from ...optim.pipeline.plan import Plan
+from ...optim.pipeline.planning.costs import measure_costs
+from ...optim.pipeline.planning.tune import short_list, trial_seconds, winner
 from ...optim.pipeline.stage import PLAIN, tuned_stage_options
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.torch_engine import TorchPipeline
-from ...optim.pipeline.tune import short_list, trial_seconds, winner
 from ...optim.race import decided
 from ...optim.trainer import Trainer
 from ..worker.job import Job, Subject

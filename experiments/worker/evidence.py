@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...optim.batch import IGNORE, Batch
 from ...optim.trainer import Trainer
-from ...receipts.schema import Sketches
+from ...receipts.evidence import Sketches
 from ..workload.seeded import hashed
 
 PROJECTIONS = 16

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from ...optim.batch import Batch
 from ...optim.spec import ModelSpec
 from ...optim.trainer import AdamWSettings, Trainer
-from ...receipts.schema import Precision
+from ...receipts.evidence import Precision
 from ..config.settings import TrainingConfig
 from ..workload import models
 from .evidence import LazyTensors

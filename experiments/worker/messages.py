@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ...receipts.schema import Arm, Device, Evidence, Model, Status
+from ...receipts.evidence import Evidence
+from ...receipts.schema import Arm, Device, Model, Status
 from ..config.settings import TrainingConfig
 
 Task = Literal["reference", "check_and_time", "time"]

@@ -15,12 +15,13 @@ from torch.func import functional_call
 from ...optim.batch import IGNORE, Batch
 from ...optim.errors import Unsupported
 from ...optim.trainer import AdamWSettings, Trainer
-from ...receipts.schema import Evidence, Model
+from ...receipts.evidence import Evidence
+from ...receipts.schema import Model
 from ..config.errors import InputError
 from ..workload import models
+from .checks import Training, before_timing
 from .evidence import number
 from .job import Job
-from .measure import Training, gather_evidence
 from .messages import Result
 from .meters import Meter, meter_for, torch_device
 from .timing import Timer
@@ -129,7 +130,7 @@ def _train(job: Job, model: Any, device: torch.device) -> Evidence | None:
     """None where the GPU is too small."""
     try:
         trainer = Reference(model.to(device), job.adamw)
-        evidence, _ = gather_evidence(Training(job, trainer), Timer(trainer.synchronize), Meter())
+        evidence, _ = before_timing(Training(job, trainer), Timer(trainer.synchronize), Meter())
         return evidence.model_copy(update={"rounded_losses": list(map(number, trainer.rounded_losses))})
     except torch.OutOfMemoryError:
         if device.type == "cpu":

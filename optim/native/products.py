@@ -84,7 +84,7 @@ class Products:
         """`amax` bounds the magnitudes in `x`, where that is known."""
         if not self.fp8:
             return Operand(x), Operand(x.T)
-        from .kernels.quantize import quantize
+        from .kernels.fp8.quantize import quantize
 
         return both_ways(*quantize(x, torch.float8_e5m2 if gradient else torch.float8_e4m3fn, amax))
 

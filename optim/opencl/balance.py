@@ -16,10 +16,10 @@ from ..race import decided
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, Trainer
 from .devices import Device, choose_device
-from .memory import DeviceMemoryError
+from .driver.memory import DeviceMemoryError
+from .driver.runtime import TRANSFER
 from .peers import best_cpu_micro_batch, cpu_options
 from .plan import Split
-from .runtime import TRANSFER
 from .shared import Share, SharedTrainer
 from .tiles import Tuning
 from .trainer import OpenCLTrainer

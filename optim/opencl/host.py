@@ -12,10 +12,10 @@ from ..model import Llama
 from ..native.loss import LEAST_CHUNK_ROWS, chunked_output, to_gradient
 from ..native.products import Products, embed
 from ..spec import ModelSpec
-from .memory import View
+from .driver.memory import View
+from .driver.runtime import TRANSFER, Runtime
 from .parameters import Layout
 from .plan import PUT_OFF_ELEMENTS
-from .runtime import TRANSFER, Runtime
 
 
 class Mirror:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .launch import Argument, Launch, Operation, Program, Written, ceil_div, power_of_two_below
-from .memory import View
+from .driver.launch import Argument, Launch, Operation, Program, Written, ceil_div, power_of_two_below
+from .driver.memory import View
 from .tiles import Heads, Problem, Product, Tuning
 
 PLAIN = Program.of("plain")

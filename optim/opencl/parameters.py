@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..model import Llama
 from ..spec import ModelSpec
-from .launch import round_up
-from .memory import Allocator, View
+from .driver.launch import round_up
+from .driver.memory import Allocator, View
 
 ALIGNMENT = 16
 """Elements; every tensor starts on the widest vector."""

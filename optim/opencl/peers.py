@@ -14,7 +14,7 @@ from ..native.options import StepOptions
 from ..native.step import TrainStep
 from ..race import decided, quickest
 from ..spec import ModelSpec
-from .launch import ceil_div
+from .driver.launch import ceil_div
 
 MOST_TOKENS = 8192
 """A CPU's products gain little from a larger micro-batch, whose activations only cost memory."""

@@ -8,10 +8,10 @@ import numpy as np
 from ..batch import IGNORE, Batch
 from ..rope import rope_tables
 from ..spec import ModelSpec
-from .launch import Operation, ceil_div, round_up
-from .memory import ITEM_BYTES, View
+from .driver.launch import Operation, ceil_div, round_up
+from .driver.memory import ITEM_BYTES, View
+from .driver.runtime import Runtime
 from .ops import Attention, PlainOps
-from .runtime import Runtime
 from .tiles import Heads, Tuning
 
 PUT_OFF_ELEMENTS = 2**26

@@ -1,7 +1,7 @@
 """The rungs above the plain kernels. Each class replaces one kind of kernel in the one before it."""
 
-from .launch import Argument, Launch, Operation, Program, Written, ceil_div, round_up
-from .memory import View, vector_width
+from .driver.launch import Argument, Launch, Operation, Program, Written, ceil_div, round_up
+from .driver.memory import View, vector_width
 from .ops import Attention, PlainOps, epilogue, product_of, segments
 from .tiles import Heads
 

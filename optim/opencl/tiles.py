@@ -7,7 +7,7 @@ from itertools import product
 
 from ..errors import Unsupported
 from .devices import Device, Limits
-from .launch import ceil_div, power_of_two_below, round_up
+from .driver.launch import ceil_div, power_of_two_below, round_up
 
 
 @dataclass(frozen=True)

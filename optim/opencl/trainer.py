@@ -11,12 +11,12 @@ from ..errors import Unsupported
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, Trainer
 from .devices import Device, choose_device
-from .launch import ceil_div
-from .memory import DeviceMemoryError, View
+from .driver.launch import ceil_div
+from .driver.memory import DeviceMemoryError, View
+from .driver.runtime import RoundTripRuntime, Runtime
 from .ops import PlainOps
 from .parameters import ROW, Layout
 from .plan import Plan, Split, Workspace, check_tokens
-from .runtime import RoundTripRuntime, Runtime
 from .tiled_ops import FusedOps, TiledAttentionOps, TiledMatmulOps
 from .tiles import Tuning, default_tuning
 

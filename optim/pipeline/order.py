@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed import pipelining
 
 from .plan import Plan, Schedule, stages_per_rank
-from .timeline import Kind, Task
+from .tracing.timeline import Kind, Task
 
 CLASSES: dict[Schedule, Any] = {
     "sequential": pipelining.ScheduleGPipe,  # given one micro-batch at a time

@@ -16,7 +16,7 @@ from .graphed import GraphedStage, fixed_gradients, stage_class
 from .order import most_in_flight
 from .plan import Plan, require_micro_batches
 from .stage import PLAIN, Attention, require, split
-from .tracer import Tracer
+from .tracing.tracer import Tracer
 
 
 class StagedTrainer(TorchTrainer):

@@ -10,7 +10,7 @@ from .order import CLASSES
 from .plan import stages_per_rank
 from .stage import Stage
 from .staged import StagedTrainer
-from .tracer import Tracer
+from .tracing.tracer import Tracer
 
 
 class _TracedStage(PipelineStage):

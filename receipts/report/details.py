@@ -4,7 +4,8 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError
 
-from ..schema import Arm, Count, Positive, Seconds
+from ..records import Count, Positive, Seconds
+from ..schema import Arm
 
 MAX_EVENTS = 20_000
 Share = Annotated[float, Field(ge=0, le=1)]

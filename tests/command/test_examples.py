@@ -17,7 +17,7 @@ from gpu_receipts.experiments.command.launch import EXAMPLES, command_of
 from gpu_receipts.experiments.command.lines import from_json, from_pattern
 from gpu_receipts.experiments.command.steps import Tally
 from gpu_receipts.experiments.families import compose
-from gpu_receipts.receipts.outputs import edit_distance
+from gpu_receipts.receipts.gate.outputs import edit_distance
 from gpu_receipts.receipts.verify import load
 
 ONCE = "protocol.passes=1", "protocol.warmup_steps=0"

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from gpu_receipts.experiments.command.evidence import Vocabulary, sha256
 from gpu_receipts.experiments.command.lines import ProtocolError
-from gpu_receipts.receipts.outputs import edit_distance, judge_outputs
-from gpu_receipts.receipts.schema import Gate, Parity
+from gpu_receipts.receipts.evidence import Parity
+from gpu_receipts.receipts.gate.outputs import edit_distance, judge_outputs
+from gpu_receipts.receipts.schema import Gate
 
 GATE = Gate(loss_tolerance=0.01, max_wer=0.2)
 A, B = "a" * 64, "b" * 64

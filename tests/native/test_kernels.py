@@ -20,7 +20,7 @@ from gpu_receipts.optim.native.kernels import (
     rope,
     softmax,
 )
-from gpu_receipts.optim.native.kernels.quantize import quantize
+from gpu_receipts.optim.native.kernels.fp8.quantize import quantize
 from gpu_receipts.optim.native.kernels.swiglu import swiglu
 from gpu_receipts.optim.native.loss import chunked_output, to_gradient
 from gpu_receipts.optim.native.optimizer import FlatAdamW, TorchAdamW

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from gpu_receipts.optim import Batch, Llama, ModelSpec, Unsupported
 from gpu_receipts.optim.opencl.devices import choose_device
+from gpu_receipts.optim.opencl.driver.runtime import Runtime
 from gpu_receipts.optim.opencl.ops import PlainOps
 from gpu_receipts.optim.opencl.plan import Workspace
-from gpu_receipts.optim.opencl.runtime import Runtime
 from gpu_receipts.optim.opencl.tiled_ops import FusedOps
 from gpu_receipts.optim.opencl.tiles import default_tuning
 

@@ -12,7 +12,7 @@ from opencl.rig import ALIGNED, AWKWARD, random_batch, random_weights, reference
 from support import worst_error
 
 from gpu_receipts.optim.opencl.devices import choose_device
-from gpu_receipts.optim.opencl.runtime import Runtime
+from gpu_receipts.optim.opencl.driver.runtime import Runtime
 from gpu_receipts.optim.opencl.tiles import default_tuning
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
 

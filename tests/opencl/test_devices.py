@@ -19,17 +19,19 @@ from support import user_environment
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.opencl import devices
 from gpu_receipts.optim.opencl.devices import Device, Limits, UnknownDevice, choose_device, list_devices
-from gpu_receipts.optim.opencl.launch import Launch, Program, pace
-from gpu_receipts.optim.opencl.runtime import Runtime
+from gpu_receipts.optim.opencl.driver.launch import Launch, Program, pace
+from gpu_receipts.optim.opencl.driver.runtime import Runtime
 from gpu_receipts.optim.opencl.tiles import Heads, Product, default_tuning, tile_set_for
-from gpu_receipts.optim.opencl.trials import ProductTrial
+from gpu_receipts.optim.opencl.tuning.trials import ProductTrial
 
 CPU, GPU = cl.device_type.CPU, cl.device_type.GPU
 AVX2 = "sse2 popcnt avx avx2 fma f16c bmi1 bmi2 movbe abm"
 # Puts the real driver in the state that it starts in on a CPU that it does not know.
 UNKNOWN_CPU = """
 import pyopencl as cl
-from gpu_receipts.optim.opencl import devices, runtime, tiles, trials
+from gpu_receipts.optim.opencl.driver import runtime
+from gpu_receipts.optim.opencl.tuning import trials
+from gpu_receipts.optim.opencl import devices, tiles
 
 (handle,) = (d for p in cl.get_platforms() for d in p.get_devices() if d.driver_version == devices.PYPI_POCL)
 devices._target_field(handle.int_ptr).value = generic = b"generic"

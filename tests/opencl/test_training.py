@@ -10,9 +10,9 @@ from support import worst_error
 
 from gpu_receipts.optim import AdamWSettings, Batch, Llama, Unsupported
 from gpu_receipts.optim.opencl.devices import RADEON_610M
-from gpu_receipts.optim.opencl.memory import DeviceMemoryError
+from gpu_receipts.optim.opencl.driver.memory import DeviceMemoryError
+from gpu_receipts.optim.opencl.driver.runtime import Runtime
 from gpu_receipts.optim.opencl.plan import Split
-from gpu_receipts.optim.opencl.runtime import Runtime
 from gpu_receipts.optim.opencl.shared import Share, SharedTrainer
 from gpu_receipts.optim.opencl.tiles import default_tuning
 from gpu_receipts.optim.opencl.trainer import RUNGS, OpenCLTrainer

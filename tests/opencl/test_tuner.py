@@ -8,13 +8,13 @@ import pytest
 from opencl.rig import ALIGNED, placed, random_batch, random_weights, reference_gradients
 from support import worst_error
 
-from gpu_receipts.optim.opencl import tuner
-from gpu_receipts.optim.opencl.runtime import Runtime
+from gpu_receipts.optim.opencl.driver.runtime import Runtime
 from gpu_receipts.optim.opencl.tiled_ops import TiledMatmulOps
 from gpu_receipts.optim.opencl.tiles import Heads, Product, Tuning
 from gpu_receipts.optim.opencl.trainer import OpenCLTrainer
-from gpu_receipts.optim.opencl.trials import TOLERANCE, Trial, trial_for
-from gpu_receipts.optim.opencl.tuner import cache_path, tune, tune_trainer
+from gpu_receipts.optim.opencl.tuning import tuner
+from gpu_receipts.optim.opencl.tuning.trials import TOLERANCE, Trial, trial_for
+from gpu_receipts.optim.opencl.tuning.tuner import cache_path, tune, tune_trainer
 from gpu_receipts.optim.race import remembering
 
 PROBLEM = Product(48, 32, 160)

@@ -10,7 +10,7 @@ import pytest
 from opencl.rig import device
 from support import user_environment
 
-from gpu_receipts.optim.opencl.runtime import source_text
+from gpu_receipts.optim.opencl.driver.runtime import source_text
 from gpu_receipts.optim.opencl.tiles import AttentionTile, MatmulTile
 
 HOARDER = """

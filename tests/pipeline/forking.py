@@ -16,8 +16,8 @@ from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.harness import processes
 
 PRELOADED = [
-    "gpu_receipts.experiments.measure",
-    "gpu_receipts.experiments.reference",
+    "gpu_receipts.experiments.worker.measure",
+    "gpu_receipts.experiments.worker.reference",
     "gpu_receipts.experiments.pipeline.runner",
     "transformers.models.llama.modeling_llama",
 ]
@@ -49,7 +49,7 @@ class Forked:
 
 
 def forking(context):
-    """What stands in for `subprocess` in `experiments.processes`."""
+    """What stands in for `subprocess` in `harness.processes`."""
 
     def start(argv, **options):
         if argv[1:3] != ["-P", "-m"]:

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, Unsupported
-from gpu_receipts.optim.pipeline.activations import peak_activation_bytes
 from gpu_receipts.optim.pipeline.deepspeed_engine import DeepSpeedPipeline
 from gpu_receipts.optim.pipeline.link import CorruptTransfer, check_link
 from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan
 from gpu_receipts.optim.pipeline.stage import PLAIN, tuned_stage_options
 from gpu_receipts.optim.pipeline.torch_engine import TorchPipeline
+from gpu_receipts.optim.pipeline.tracing.activations import peak_activation_bytes
 
 LAYERS, LENGTH, VOCAB, STEPS, LR = 6, 16, 211, 5, 1e-3
 SETTINGS = AdamWSettings(max_grad_norm=0.5)  # every step is clipped

@@ -16,7 +16,7 @@ from gpu_receipts.experiments.pipeline.placement import Seat, environment
 from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim.pipeline.order import task_order
 from gpu_receipts.optim.pipeline.plan import Plan
-from gpu_receipts.optim.pipeline.timeline import Span, with_transfers
+from gpu_receipts.optim.pipeline.tracing.timeline import Span, with_transfers
 
 EMBEDDING = "model.embed_tokens.weight"
 every_case = pytest.mark.parametrize(("ranks", "case"), [(n, case) for n in CASES for case in CASES[n]], ids=str)

@@ -16,7 +16,7 @@ from support import only_receipt, user_environment
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.harness import processes
 from gpu_receipts.experiments.machine.cores import cores
-from gpu_receipts.optim.pipeline.tune import winner
+from gpu_receipts.optim.pipeline.planning.tune import winner
 from gpu_receipts.receipts.verify import load
 
 pytestmark = pytest.mark.skipif(len(cores()) < 2, reason="two ranks need a core each")

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ...layers import Matrix
 from ..products import Operand, Products, both_ways, working
-from . import activation, activation_fp8
+from . import activation
 from . import epilogue as fused
+from .fp8 import activation as activation_fp8
 
 
 class _Separate(torch.autograd.Function):

@@ -1,0 +1,1 @@
+"""What talks to an OpenCL driver: launches, buffers and the queue."""

@@ -1,0 +1,1 @@
+"""The search for the best tile sizes on a device."""

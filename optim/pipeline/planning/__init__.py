@@ -1,0 +1,1 @@
+"""The choice of a schedule and of the layers in each stage, from measured costs."""

@@ -1,0 +1,1 @@
+"""What a pipeline step did: its timeline and the activations that it held."""

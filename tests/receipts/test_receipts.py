@@ -1,0 +1,171 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_receipts.experiments.cli import main
+from gpu_receipts.receipts import store
+from gpu_receipts.receipts.derive import derive
+from gpu_receipts.receipts.evidence import Evidence, Parity
+from gpu_receipts.receipts.privacy import scrub
+from gpu_receipts.receipts.schema import Arm, Environment, Model, Receipt, Sample
+from gpu_receipts.receipts.verify import verify
+
+SKETCHES = {"w": [2.0, 1.0, -3.0]}
+EVIDENCE = {"losses": [5.0, 4.5], "gradients": SKETCHES, "update": SKETCHES, "optimizer": SKETCHES}
+
+
+def arm(name, role, seconds, **changes):
+    values = {"samples": [Sample(tokens=1000, seconds=seconds * factor) for factor in (1.0, 1.01, 0.99)]}
+    values |= {"parity": Parity(**EVIDENCE, precision="fp32"), "peak_flops": 1e9, "setup_seconds": 10.0}
+    values["closing_samples"] = values["samples"] * (role == "baseline")
+    return Arm(name=name, role=role, status="ok", **values | changes)
+
+
+def receipt_of(*arms):
+    return derive(
+        Receipt(
+            id="test",
+            created="2026-01-01T00:00:00+00:00",
+            family="native",
+            evidence="measured",
+            complete=True,
+            config={"arms": [arm.name for arm in arms], "protocol": {"passes": 3, "rounds": 1}},
+            environment=Environment(),
+            model=Model(architecture="llama", parameters=1, flops_per_token=100_000),
+            reference=Evidence(**EVIDENCE),
+            token_budget=90_000,
+            arms=list(arms),
+        )
+    )
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    path = tmp_path_factory.mktemp("receipts") / "a.json"
+    store.write(receipt_of(arm("slow", "baseline", 1.0), arm("fast ✓", "candidate", 0.5)), path)
+    return path
+
+
+def test_derived_figures(stored):
+    fast = store.read(stored).arms[1]
+    assert (fast.tokens_per_s, fast.speedup, fast.utilization, fast.verdict) == (2000, 2, 0.2, "faster")
+    assert (fast.projection.seconds, fast.projection.speedup) == pytest.approx((55, 100 / 55))
+
+
+def test_a_peak_above_the_cards_memory_is_flagged_and_unranked():
+    spilled = arm("big", "candidate", 0.5, peak_memory_bytes=7, device_memory_bytes=6)
+    big = receipt_of(arm("slow", "baseline", 1.0), spilled).arms[1]
+    assert (big.spilled, big.tokens_per_s, big.speedup, big.verdict) == (True, 2000, None, None)
+
+
+def test_without_a_passing_baseline_rates_stand_alone():
+    wrong = Parity(**EVIDENCE | {"losses": [5.0, None]}, precision="fp32")
+    slow, fast = receipt_of(arm("slow", "baseline", 1.0, parity=wrong), arm("fast", "candidate", 0.5)).arms
+    assert (slow.status, fast.tokens_per_s, fast.speedup) == ("parity_failed", 2000, None)
+
+
+@given(st.sampled_from([None, 0, 4, "\t"]), st.booleans(), st.booleans(), st.sampled_from(["utf-8", "utf-8-sig"]))
+def test_a_receipt_saved_again_still_verifies(stored, indent, sort_keys, whole_numbers, encoding):
+    """JavaScript and jq write 2.0 as 2."""
+    number = (lambda text: int(float(text)) if float(text).is_integer() else float(text)) if whole_numbers else float
+    text = json.dumps(
+        json.loads(stored.read_text(), parse_float=number), indent=indent, sort_keys=sort_keys, ensure_ascii=False
+    )
+    stored.with_name("again.json").write_text(text, encoding, newline="\r\n")
+    assert verify(store.read_document(stored.with_name("again.json"))) == []
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda r: r["arms"][1].update(tokens_per_s=2001.0), "tokens_per_s"),
+        (lambda r: r["arms"][1].update(speedup=3.0), "speedup"),
+        (lambda r: r["arms"][1].update(speedup_interval=[1.999, 2.001]), "speedup_interval"),
+        (lambda r: r["arms"][1].update(utilization=0.9), "utilization"),
+        (lambda r: r["arms"][1]["projection"].update(seconds=1.0), "projection.seconds"),
+        (lambda r: r["arms"][1]["samples"][0].update(seconds=9.0), "tokens_per_s"),
+        (lambda r: r["arms"][1]["parity"].update(losses=[5.0, 4.4]), "parity.passed"),
+        (lambda r: r["arms"][1]["parity"]["gradients"].update(w=[2.0, -1.0, 3.0]), "parity.passed"),
+        (lambda r: r["arms"][1]["parity"].update(precision=None), "parity.passed"),
+        (lambda r: r.update(reference=None), "parity.passed"),
+        (lambda r: r.update(drift=0.5), "drift"),
+        (lambda r: r["arms"].pop(), "the config asks for"),
+        (lambda r: r["arms"][1]["samples"].pop(1), "the protocol gives 3"),
+        (lambda r: r["arms"][0].update(closing_samples=[]), "closing run"),
+        (lambda r: r["arms"][1]["parity"].update(precision="fp8"), "not among the arm's features"),
+    ],
+)
+def test_an_edit_is_named_even_under_a_fresh_digest(stored, edit, named):
+    document = store.read_document(stored)
+    edit(document)
+    assert verify(document)[0].startswith("digest")
+    document["digest"] = store.digest(document)
+    assert any(named in problem for problem in verify(document))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: text[: len(text) // 2], "cut short"),
+        (lambda text: "[]", "expected a JSON object"),
+        (lambda text: text.replace('"schema_version": 1', '"schema_version": 2'), "Upgrade"),
+        (lambda text: text.replace('"tokens": 1000', '"tokens": "many"'), "arms.0.samples.0.tokens"),
+        (lambda text: text.replace('"seconds": 1.0,', '"seconds": NaN,'), "arms.0.samples.0.seconds"),
+        (lambda text: text.replace('"id":', '"id": "other", "id":'), "twice"),
+        (lambda text: text.replace('"config": {', '"config": {"x": ' + "[" * 40 + "]" * 40 + ","), "nested"),
+        (lambda text: "[" * 100_000, "nested"),
+        (lambda text: text + " " * store.MAX_BYTES, "32 MiB"),
+    ],
+)
+def test_what_is_not_a_receipt_is_refused_with_status_2(stored, tmp_path, capsys, spoil, cause):
+    (tmp_path / "bad.json").write_text(spoil(stored.read_text()))
+    assert main(["verify", str(tmp_path / "bad.json"), str(stored)]) == 2
+    printed = capsys.readouterr()
+    assert cause in printed.err
+    assert "a.json: verified" in printed.out
+
+
+def test_a_failed_write_keeps_the_last_receipt(stored, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    before = stored.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        store.write(receipt_of(), stored)
+    assert stored.read_bytes() == before
+    assert not list(stored.parent.glob(".*"))
+
+
+def test_verify_imports_nothing_heavy(stored):
+    script = "import sys; from gpu_receipts.experiments.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    words = subprocess.run(
+        [sys.executable, "-c", script, "verify", stored], capture_output=True, text=True
+    ).stdout.split()
+    assert "verified" in words
+    assert not {"torch", "numpy", "hydra", "transformers", "matplotlib"} & {*words}
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ("cannot open /home/ada/My Data/a.txt, sorry", "cannot open <path>, sorry"),
+        ("No such file: 'C:\\Users\\Ada Lovelace\\a.txt'", "No such file: '<path>'"),
+        ("g++ -I/home/ada/include ~/x.cpp", "g++ -I<path> <path>"),
+        ("connect to 192.0.2.7:29500 or [2001:db8::7] failed", "connect to <address> or [<address>] failed"),
+        ("401 for https://ada:pw@example.org/x from ada@example.org", "401 for <url> from <address>"),
+        ("key hf_abcdefghijklmnopqrstuv", "key <secret>"),
+        ("read /home/ada/Big Merger Notes.txt now", "read <path> now"),
+        ("in C:\\Users\\Mary Ann de Vries\\x.txt and /home/x/run (acme)/y.txt", "in <path> and <path>"),
+        ("lost clients/acme/minutes.txt", "lost <path>"),
+        ("Pool(host='proxy.example') to gpu17.corp.example:29500", "Pool(host='<host>') to <address>"),
+        ("Qwen/Qwen2.5-0.5B failed at step.py:202", None),
+        ("12 tokens/s on org/model with torch 2.11.0, at::mm, 12:30:05", None),
+    ],
+)
+def test_scrub(text, scrubbed):
+    assert scrub(text) == (scrubbed or text)
