@@ -1,22 +1,21 @@
 """Two measurements side by side: whether they did the same work, what differs around them, and each arm's change."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Group
 
 from . import stats
-from .derive import ranked
-from .schema import Arm, Receipt
+from .families import family_of
+from .schema import Arm, Receipt, Verdict
 from .table import RATES, grid, line, rate_text, ratio_text, speedup_text, warnings
 
 Facts = dict[str, Any]
 MAX_SHOWN = 120  # characters of a value that differs
 # Two machines of one kind differ by about this much, and no interval from one of them can know that.
 BETWEEN_MACHINES = 0.10
-# An interval that reaches this many times its middle would agree with almost any result.
-TOO_WIDE = 2.0
 
 
 def stated_rate(arm: Arm, receipt: Receipt) -> str:
@@ -35,19 +34,10 @@ def flatten(value: Any, prefix: str = "") -> Facts:
 
 def workload(receipt: Receipt) -> Facts:
     """What is computed. Rates may be ranked only where this is equal."""
-    config, data = receipt.config, receipt.data
     facts: Facts = {"family": receipt.family, "unit": receipt.unit}
     if receipt.evidence != "measured":
         return facts | {receipt.evidence: receipt.id}
-    if receipt.family == "command":  # the baseline's command says what the work is
-        arms, first = config.get("arm"), receipt.baseline or next(iter(receipt.arms), None)
-        command = arms.get(first.name) if first and isinstance(arms, dict) else None
-        return facts | flatten({"baseline": command, "inputs": data and data.inputs})
-    facts |= flatten({key: config.get(key) for key in ("model", "workload")})
-    if receipt.model:
-        facts |= flatten(receipt.model.model_dump(exclude={"flops_per_token"}), "model")
-    # The built-in stream follows from the seed and the vocabulary, however much of it was read.
-    return facts | flatten(data and (data.source if data.source == "builtin" else data.sha256), "data")
+    return facts | flatten(family_of(receipt).workload(receipt))
 
 
 def hardware(receipt: Receipt) -> Facts:
@@ -78,16 +68,6 @@ def differences(a: Facts, b: Facts) -> list[str]:
     return [f"{key}: {shown(a.get(key))} -> {shown(b.get(key))}" for key in a | b if a.get(key) != b.get(key)]
 
 
-def ratio(arm: Arm, receipt: Receipt, against: Arm, its_receipt: Receipt) -> tuple[float, float, float]:
-    """One arm's rate over another's, with an interval that covers the drift of whichever run drifted more."""
-    baselines = [run.baseline for run in ([receipt] if receipt is its_receipt else [receipt, its_receipt])]
-    spans = [
-        stats.interval(arm, against, baseline if baseline and baseline.samples else None) for baseline in baselines
-    ]
-    middle = stats.rate(arm.samples) / stats.rate(against.samples)
-    return middle, min(low for low, _ in spans), max(high for _, high in spans)
-
-
 @dataclass(frozen=True)
 class Change:
     """One arm in two receipts. It has a ratio only where it is ranked in both and the workload is the same."""
@@ -95,36 +75,36 @@ class Change:
     name: str
     before: Arm | None
     after: Arm | None
-    ratio: float | None = None
-    interval: tuple[float, float] | None = None
+    ratio: stats.Ratio | None = None
+    verdict: Verdict | None = None
 
     @property
     def result(self) -> str:
-        if self.interval and self.before and self.after:
-            return stats.verdict(*self.interval) + (", unchecked" * (self.before.unchecked or self.after.unchecked))
+        if self.verdict and self.before and self.after:
+            return self.verdict + (", unchecked" * (self.before.unchecked or self.after.unchecked))
         before, after = map(standing, (self.before, self.after))
         return f"{before} -> {after}" if before != after else "" if before == "ok" else before
 
     @property
     def counts(self) -> bool:
         """Whether the first receipt has a rate to defend."""
-        return self.before is not None and ranked(self.before)
+        return self.before is not None and self.before.ranked
 
     def regression(self, threshold: float) -> str | None:
         """Why this is one: the arm is lost, or it is surely slower and by more than `threshold`, a fraction."""
         if not (self.before and self.counts):
             return None
-        if not (self.ratio and self.interval and self.after):
+        if not (self.ratio and self.after):
             return f"{self.name} went from {self.result.replace('->', 'to')}"
         if self.after.unchecked and not self.before.unchecked:
             return f"{self.name} no longer gives evidence of parity"
-        if self.interval[1] < 1 and self.ratio < 1 - threshold:
-            return f"{self.name} is {1 - self.ratio:.1%} slower"
+        if self.ratio.high < 1 and self.ratio.middle < 1 - threshold:
+            return f"{self.name} is {1 - self.ratio.middle:.1%} slower"
         return None
 
 
 def standing(arm: Arm | None) -> str:
-    return "absent" if arm is None else arm.status if arm.status != "ok" or ranked(arm) else "unranked"
+    return "absent" if arm is None else arm.status if arm.status != "ok" or arm.ranked else "unranked"
 
 
 @dataclass(frozen=True)
@@ -151,9 +131,9 @@ def compare(before: Receipt, after: Receipt) -> Comparison:
     changes = []
     for name in old | new:
         a, b = old.get(name), new.get(name)
-        if a and b and ranked(a) and ranked(b) and not work:
-            middle, low, high = ratio(b, after, a, before)
-            changes.append(Change(name, a, b, middle, (low, high)))
+        if a and b and a.ranked and b.ranked and not work:
+            ratio = stats.ratio(b, a, after, before)
+            changes.append(Change(name, a, b, ratio, ratio.verdict(stats.resolution(before, after))))
         else:
             changes.append(Change(name, a, b))
     return Comparison(before, after, changes, found)
@@ -167,14 +147,14 @@ def regressions(comparison: Comparison, threshold: float) -> list[str]:
 def undecided(comparison: Comparison, threshold: float) -> list[str]:
     """The arms that pass a threshold only because their intervals are wide."""
     return [
-        f"{change.name} may be up to {1 - change.interval[0]:.0%} slower; more protocol.rounds narrow the interval."
+        f"{change.name} may be up to {1 - change.ratio.low:.0%} slower; more protocol.rounds narrow the interval."
         for change in comparison.changes
-        if change.interval and change.interval[0] < 1 - threshold and not change.regression(threshold)
+        if change.ratio and change.ratio.low < 1 - threshold and not change.regression(threshold)
     ]
 
 
 def outcome(comparison: Comparison, overridden: tuple[str, ...] = ()) -> tuple[str, list[str]]:
-    """What a rerun says of its original: reproduced, differs or not comparable, and why.
+    """What a rerun says of its original: reproduced, differs, inconclusive or not comparable, and why.
 
     A setting that the original lacks is a later release's default, unless it is under one of the `overridden` keys.
     """
@@ -200,26 +180,55 @@ def outcome(comparison: Comparison, overridden: tuple[str, ...] = ()) -> tuple[s
             reasons.append(f"{old.name}: only one of the runs has evidence of parity")
         elif (a := old.speedup_interval) and (b := new.speedup_interval) and (a[1] < b[0] or b[1] < a[0]):
             reasons.append(f"{old.name}: the speed-up was {speedup_text(old)}, and is {speedup_text(new)}")
-        elif (span := change.interval) and (span[0] > 1 + BETWEEN_MACHINES or span[1] < 1 / (1 + BETWEEN_MACHINES)):
-            reasons.append(f"{old.name}: the rate is {ratio_text(change.ratio, span)} what it was")
+        elif (span := change.ratio) and (span.low > 1 + BETWEEN_MACHINES or span.high < 1 / (1 + BETWEEN_MACHINES)):
+            reasons.append(f"{old.name}: the rate is {ratio_text(*span)} what it was")
     if reasons:
         if comparison.before.warnings or comparison.after.warnings:
             remarks.append("A run has warnings, whose cause may explain this. Remove it and measure again.")
         return "differs", reasons + remarks
     remarks += [f"{change.name} was not run again." for change in comparison.changes if not change.after]
+    answer, reason = _agreement(comparison)
+    return answer, [*reason, *remarks]
+
+
+def _change_of_speedup(change: Change) -> stats.Ratio | None:
+    old, new = stats.speedup(change.before), stats.speedup(change.after)
+    return new.over(old) if old and new else None
+
+
+def _agreement(comparison: Comparison) -> tuple[str, list[str]]:
+    """Whether two runs that do not surely differ are sharp enough to agree."""
     # A baseline alone says nothing about the speed-ups that the receipt is there to show.
     claims = [change for change in comparison.changes if change.counts]
     claims = [change for change in claims if change.before is not comparison.before.baseline] or claims
-    reach = {change.name: change.interval[1] / change.ratio for change in claims if change.interval and change.ratio}
-    if not reach:
-        return "not comparable", ["No arm whose speed the receipt shows has passed in both runs.", *remarks]
-    compared = [name for name in reach if reach[name] < TOO_WIDE]
-    if noisy := [name for name in reach if name not in compared]:
-        remarks.insert(0, f"Too noisy to tell from half or twice the rate: {', '.join(noisy)}. Use an idle machine.")
-    if not compared:
-        return "not comparable", remarks
-    agreement = f"The speed-ups agree, and no rate surely moved by over {BETWEEN_MACHINES:.0%}: {', '.join(compared)}."
-    return "reproduced", [agreement, *remarks]
+    resolution = stats.resolution(comparison.before, comparison.after)
+    agreeing, unclear = [], {}
+    for change in claims:
+        if not change.ratio:
+            continue
+        gain = _change_of_speedup(change) if change.before is not comparison.before.baseline else None
+        # With no speed-up to compare, the rate stands in, and may move as much as it does between machines.
+        found, margin = (gain, 2 * resolution) if gain else (change.ratio, 2 * resolution + BETWEEN_MACHINES)
+        if max(found.high - 1, 1 - found.low) <= margin:
+            agreeing.append(change.name)
+        else:
+            unclear[f"{change.name}: the {'speed-up' if gain else 'rate'} is {ratio_text(*found)} what it was."] = found
+    if unclear:
+        reach = max(found.reach for found in unclear.values())
+        return "inconclusive", [*unclear, f"That is too wide to call the same. {_settle_both(reach, comparison)}"]
+    if not agreeing:
+        return "not comparable", ["No arm whose speed the receipt shows has passed in both runs."]
+    return "reproduced", [
+        f"The speed-ups agree, and no rate surely moved by over {BETWEEN_MACHINES:.0%}: {', '.join(agreeing)}."
+    ]
+
+
+def _settle_both(reach: float, comparison: Comparison) -> str:
+    """A run stops once its own speed-ups are sharp, so only more rounds are sure to add data."""
+    receipts = comparison.before, comparison.after
+    rounds = max((arm.rounds for receipt in receipts for arm in receipt.arms), default=1)
+    growth = min(reach / stats.needed_reach(stats.resolution(*receipts)), 10) ** 2
+    return f"To settle it, measure both with protocol.rounds={min(math.ceil(rounds * max(growth, 2)), 100)}."
 
 
 def render(comparison: Comparison, labels: tuple[str, str] = ("A", "B")) -> Group:
@@ -229,7 +238,7 @@ def render(comparison: Comparison, labels: tuple[str, str] = ("A", "B")) -> Grou
         [
             change.name,
             *(rate_text(arm.rate if arm else None) for arm in (change.before, change.after)),
-            ratio_text(change.ratio, change.interval),
+            ratio_text(*change.ratio or ()),
             change.result,
             *(speedup_text(arm) if arm else "" for arm in (change.before, change.after)),
         ]
@@ -238,6 +247,8 @@ def render(comparison: Comparison, labels: tuple[str, str] = ("A", "B")) -> Grou
     headings = ["arm", *rates, "change", "result", *(f"speed-up, {label}" for label in labels)]
     parts: list[Any] = [line(f"{label}: {r.id}, {r.evidence}", "bold") for label, r in receipts.items()]
     parts += [grid(headings, rows, right=rates), line("")]
+    if unclear := [one.ratio.reach for one in comparison.changes if one.ratio and one.verdict == "inconclusive"]:
+        parts.append(line(f"An inconclusive change is too noisy to call. {_settle_both(max(unclear), comparison)}"))
     for part, found in comparison.differences.items():
         parts.append(line(f"{part.capitalize()}: {'differs' if found else 'the same'}"))
         parts += [line(f"  {difference}") for difference in found]

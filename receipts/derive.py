@@ -5,6 +5,7 @@ import math
 import statistics
 
 from . import stats
+from .families import family_of
 from .gate import judge
 from .schema import Arm, Projection, Receipt, Stream
 
@@ -13,26 +14,25 @@ def derive(receipt: Receipt) -> Receipt:
     """A copy with verdicts, rates, speed-ups, drift, utilization and projections filled in afresh."""
     receipt = receipt.model_copy(update={"arms": [_on_its_own(arm, receipt) for arm in receipt.arms]})
     baseline = receipt.baseline
-    receipt.drift = stats.drift(baseline) if baseline else None
-    if baseline and ranked(baseline):
-        for arm in filter(ranked, receipt.arms):
-            _against(arm, baseline)
+    receipt.drift = stats.drift(receipt)
+    if baseline and baseline.ranked:
+        for arm in receipt.ranked:
+            _against(arm, baseline, receipt)
     elif baseline and baseline.rate and receipt.evidence != "measured":
         for arm in receipt.arms:  # stated rates have a ratio, and no interval or verdict
             arm.speedup = arm.rate and arm.rate / baseline.rate
+    if receipt.complete:
+        family_of(receipt).derive(receipt)
     return receipt
-
-
-def ranked(arm: Arm) -> bool:
-    """Whether the arm's rate may be held against another's."""
-    return arm.status == "ok" and bool(arm.samples) and (bool(arm.parity.passed) or arm.unchecked) and not arm.spilled
 
 
 def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
     cleared = ["speedup", "speedup_interval", "verdict", "utilization", "projection", "stream"]
     cleared += ["tokens_per_s", "rtfx"] if receipt.evidence == "measured" else []
-    arm = arm.model_copy(update=dict.fromkeys(cleared))
+    arm = arm.model_copy(update=dict.fromkeys(cleared) | {"details": dict(arm.details)})
     arm.parity = judge(arm.parity, receipt)
+    if receipt.schema_version > 1 and arm.parity.precision and arm.parity.passed and len(arm.parity.after) < arm.rounds:
+        arm.parity.passed = None  # the run stopped before the check that follows the timing
     if arm.parity.passed is not None and arm.status in ("ok", "parity_failed"):
         arm.status = "ok" if arm.parity.passed else "parity_failed"
     arm.unchecked = receipt.gate is not None and arm.status == "ok" and arm.parity.passed is None
@@ -46,7 +46,7 @@ def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
     arm.tokens_per_s = stats.rate(arm.samples)
     if arm.peak_flops and receipt.model and receipt.model.flops_per_token:
         arm.utilization = arm.tokens_per_s * receipt.model.flops_per_token / arm.peak_flops
-    if receipt.token_budget and arm.setup_seconds is not None and ranked(arm):
+    if receipt.token_budget and arm.setup_seconds is not None and arm.ranked:
         training = receipt.token_budget / arm.tokens_per_s
         arm.projection = Projection(
             tokens=receipt.token_budget,
@@ -71,11 +71,10 @@ def _stream(arm: Arm) -> Stream | None:
     )
 
 
-def _against(arm: Arm, baseline: Arm) -> None:
-    arm.speedup = stats.rate(arm.samples) / stats.rate(baseline.samples)
-    low, high = (1.0, 1.0) if arm is baseline else stats.interval(arm, baseline)
-    arm.speedup_interval = [low, high]
-    arm.verdict = "baseline" if arm is baseline else stats.verdict(low, high)
+def _against(arm: Arm, baseline: Arm, receipt: Receipt) -> None:
+    found = stats.Ratio(1.0, 1.0, 1.0) if arm is baseline else stats.ratio(arm, baseline, receipt)
+    arm.speedup, arm.speedup_interval = found.middle, found.interval
+    arm.verdict = "baseline" if arm is baseline else stats.verdict(found, receipt)
     if arm.projection and baseline.projection:
         arm.projection.speedup = baseline.projection.seconds / arm.projection.seconds
         arm.projection.rate_factor = arm.speedup

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from . import stats
-from .compare import hardware, ratio, standing, workload
-from .derive import ranked
+from .compare import hardware, standing, workload
 from .schema import Arm, Receipt
 from .table import RATES, rate_text, ratio_text, speedup_text
 
@@ -25,11 +24,11 @@ class Entry:
         """Equal for two entries that repeat one measurement, as an arm does when the sweep varies another."""
         config = self.receipt.config
         rest = {key: value for key, value in config.items() if key not in ("arm", "arms", "protocol")}
-        own = arms.get(self.arm.name) if isinstance(arms := config.get("arm"), dict) else None
+        own = self.receipt.setting("arm", self.arm.name)
         return json.dumps([self.arm.name, own, rest, hardware(self.receipt)], sort_keys=True)
 
-    def over(self, other: "Entry") -> tuple[float, float, float]:
-        return ratio(self.arm, self.receipt, other.arm, other.receipt)
+    def over(self, other: "Entry") -> stats.Ratio:
+        return stats.ratio(self.arm, other.arm, self.receipt, other.receipt)
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Ranking:
 
     @property
     def fastest(self) -> Entry | None:
-        return self.entries[0] if self.entries and ranked(self.entries[0].arm) else None
+        return self.entries[0] if self.entries and self.entries[0].arm.ranked else None
 
     def outcome(self) -> str:
         return f"{self._winner()} {self._caution()}".strip()
@@ -48,7 +47,7 @@ class Ranking:
         if not (best := self.fastest):
             return "No winner: no arm passed."
         recipe = best.recipe
-        passed = [entry for entry in self.entries if ranked(entry.arm)]
+        passed = [entry for entry in self.entries if entry.arm.ranked]
         rivals = [entry for entry in passed if entry.recipe != recipe]
         if not rivals:
             return f"No winner: {best.arm.name} has no rival."
@@ -56,13 +55,13 @@ class Ranking:
         repeats = [entry for entry in passed if entry.recipe == recipe]
         name = best.label if len(repeats) == 1 else best.arm.name
         for rival in rivals:
-            if rival.over(best)[2] >= 1 or rival.over(repeats[-1])[2] >= 1:
+            if rival.over(best).high >= 1 or rival.over(repeats[-1]).high >= 1:
                 return f"No winner: the intervals of {name} and {rival.label} overlap."
         return f"Winner: {name}" + (", with its parity unchecked." if best.arm.unchecked else ".")
 
     def _caution(self) -> str:
         """Empty unless the machines differ, as a cluster's nodes may without anyone asking for it."""
-        found = [hardware(entry.receipt) for entry in self.entries if ranked(entry.arm)]
+        found = [hardware(entry.receipt) for entry in self.entries if entry.arm.ranked]
         machines = list(dict.fromkeys(" with ".join(parts.values()) for parts in found))
         return f"These ran on different hardware: {'; '.join(machines)}." if len(machines) > 1 else ""
 
@@ -71,10 +70,9 @@ class Ranking:
         for entry in self.entries:
             arm, job = entry.arm, entry.receipt.sweep
             against = standing(arm)
-            if best and ranked(arm):
-                middle, *interval = entry.over(best)
-                against = "fastest" if entry is best else ratio_text(middle, interval)
-            figures = [rate_text(arm.rate), against, speedup_text(arm) if ranked(arm) else ""]
+            if best and arm.ranked:
+                against = "fastest" if entry is best else ratio_text(*entry.over(best))
+            figures = [rate_text(arm.rate), against, speedup_text(arm) if arm.ranked else ""]
             figures.append(f"{arm.peak_memory_bytes / 2**30:.2f} GiB" if arm.peak_memory_bytes else "")
             rows.append([str(job.job) if job else "", job_label(entry.receipt), arm.name, *figures])
         return rows
@@ -100,7 +98,7 @@ def rank(receipts: Iterable[Receipt]) -> list[Ranking]:
     """One ranking for each workload."""
 
     def slowness(entry: Entry) -> float:
-        return -stats.rate(entry.arm.samples) if ranked(entry.arm) else 0.0
+        return -stats.rate(entry.arm.samples) if entry.arm.ranked else 0.0
 
     groups = ([Entry(receipt, arm) for receipt in group for arm in receipt.arms] for group in by_workload(receipts))
     return [Ranking(sorted(entries, key=slowness)) for entries in groups]

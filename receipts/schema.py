@@ -8,11 +8,11 @@ from pydantic import Field, JsonValue, model_validator
 from .evidence import Evidence, Parity, Precision
 from .records import Count, Positive, Record, Seconds, Sha256, seldom
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 Role = Literal["baseline", "candidate", "peer"]
 Status = Literal["ok", "unsupported", "oom", "failed", "parity_failed"]
-Verdict = Literal["baseline", "faster", "slower", "no difference"]
+Verdict = Literal["baseline", "faster", "slower", "no difference", "inconclusive"]
 
 
 class Sample(Record):
@@ -23,6 +23,10 @@ class Sample(Record):
     seconds: Positive
     round: Count = 0
     """Samples of one round come from one fresh process."""
+    turn: Count | None = seldom()
+    """Where arms took turns, the samples of one turn were timed straight after one another."""
+    steps: Count | None = seldom()
+    """The optimizer steps in the pass."""
     packets: list[Seconds] = seldom([])
     """When each packet of a stream came out, in seconds from the start of the pass."""
 
@@ -81,7 +85,7 @@ class Arm(Record):
     """What the arm turned on."""
     samples: list[Sample] = []
     closing_samples: list[Sample] = []
-    """The baseline's second run, after every other arm."""
+    """Where whole processes alternate, the baseline's second run, after every other arm."""
     untimed: bool = seldom(False)
     """Its ranks shared a device, so it shows parity and has no samples."""
     clock: Literal["harness", "program"] | None = seldom()
@@ -109,12 +113,24 @@ class Arm(Record):
     energy_joules: Seconds | None = None
     """Drawn by the device over all of `samples`."""
     projection: Projection | None = None
+    choices: dict[str, JsonValue] = seldom({})
+    """What the arm chose by racing in its first process, and reused in every later one."""
     details: dict[str, JsonValue] = {}
-    """Facts particular to the family, such as the micro-batch size."""
+    """Facts particular to the family, such as the micro-batch size. `receipts.families` has their types."""
 
     @property
     def rate(self) -> float | None:
         return self.tokens_per_s or self.rtfx
+
+    @property
+    def ranked(self) -> bool:
+        """Whether the rate may be held against another arm's."""
+        trusted = bool(self.parity.passed) or self.unchecked
+        return self.status == "ok" and bool(self.samples) and trusted and not self.spilled
+
+    @property
+    def rounds(self) -> int:
+        return len({sample.round for sample in self.samples})
 
 
 class Data(Record):
@@ -164,6 +180,18 @@ class Gate(Record):
     max_wer: Annotated[float, Field(ge=0, le=1)]
 
 
+class Timing(Record):
+    """How the arms were timed against each other."""
+
+    order: Literal["turns", "processes"]
+    """Workers that stayed alive and took turns, or whole processes one after another."""
+    reason: str | None = None
+    """Why the arms could not take turns."""
+    resolution: Annotated[float, Field(gt=0, le=1)]
+    seconds: Seconds = 0.0
+    """How much of `protocol.budget_s` was spent."""
+
+
 class Claim(Record):
     """Someone else's result, as they state it."""
 
@@ -197,7 +225,7 @@ class SweepJob(Record):
 class Receipt(Record):
     """The record of one experiment."""
 
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 2
     id: str
     created: str
     family: str
@@ -216,9 +244,10 @@ class Receipt(Record):
     claim: Claim | None = seldom()
     origin: Origin | None = seldom()
     sweep: SweepJob | None = seldom()
+    timing: Timing | None = seldom()
     arms: Annotated[list[Arm], Field(max_length=256)]
     drift: float | None = None
-    """The baseline's closing rate over its first, less 1."""
+    """The baseline's rate at the end of the run over its rate at the start, less 1."""
     token_budget: Annotated[int, Field(ge=1, le=2**63)] | None = None
     """The length of the run that each arm's `projection` is for."""
     warnings: list[str] = []
@@ -244,13 +273,28 @@ class Receipt(Record):
             raise ValueError(f"a {self.evidence} receipt has no samples")
         if self.evidence == "measured" and self.claim:
             raise ValueError("a measured receipt holds no claim")
-        if self.gate and self.family != "command":
-            raise ValueError("only outside commands set their own parity limits")
+        if self.schema_version == 1 and self.timing:
+            raise ValueError("format 1 has no timing")
         return self
 
     @property
     def baseline(self) -> Arm | None:
         return next((arm for arm in self.arms if arm.role == "baseline"), None)
+
+    @property
+    def ranked(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm.ranked]
+
+    @property
+    def took_turns(self) -> bool:
+        return self.timing is not None and self.timing.order == "turns"
+
+    def setting(self, *key: str) -> Any:
+        """A value of the config, or None. A stranger's config can hold anything there."""
+        value: Any = self.config
+        for part in key:
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
 
 
 def json_schema() -> dict[str, Any]:

@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from . import stats
-from .derive import ranked
 from .schema import Arm, Receipt, Stream
 
 RATES = {"tokens": "tokens/s", "audio_seconds": "RTFx"}
@@ -27,7 +26,7 @@ def rate_text(rate: float | None) -> str:
     return f"{rate:,.{0 if rate >= 1000 else 2}f}" if rate else ""
 
 
-def ratio_text(ratio: float | None, interval: Sequence[float] | None = None) -> str:
+def ratio_text(ratio: float | None = None, *interval: float) -> str:
     return (f"{ratio:.2f}x" if ratio else "") + (f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else "")
 
 
@@ -35,7 +34,7 @@ def speedup_text(arm: Arm) -> str:
     """The speed-up with its interval, or why there is none."""
     if arm.verdict == "baseline":
         return "baseline"
-    text = ratio_text(arm.speedup, arm.speedup_interval) + (", unchecked" if arm.unchecked and arm.speedup else "")
+    text = ratio_text(arm.speedup, *arm.speedup_interval or ()) + ", unchecked" * bool(arm.unchecked and arm.speedup)
     return text or ("" if arm.status == "ok" else arm.status)
 
 
@@ -73,20 +72,19 @@ def warnings(receipt: Receipt) -> list[str]:
     if not receipt.complete:
         found.append("This receipt is incomplete: the run stopped before its end.")
     if receipt.drift is not None and abs(receipt.drift) > stats.DRIFT_WARNING:
-        found.append(f"The baseline's rate drifted by {receipt.drift:+.1%} during the run; the intervals include that.")
+        effect = "that hit all arms alike" if receipt.took_turns else "the intervals include that"
+        found.append(f"The baseline's rate drifted by {receipt.drift:+.1%} during the run; {effect}.")
     spilled = [arm.name for arm in receipt.arms if arm.spilled]
     return found + [f"{name} used more memory than the device has, so it is not ranked." for name in spilled]
 
 
 def against_fastest_peer(receipt: Receipt) -> str | None:
-    arms = list(filter(ranked, receipt.arms))
-    peers, ours = ([arm for arm in arms if arm.role == role] for role in ("peer", "candidate"))
+    peers, ours = ([arm for arm in receipt.ranked if arm.role == role] for role in ("peer", "candidate"))
     if not peers or not ours:
         return None
-    best, peer = (max(group, key=lambda arm: stats.rate(arm.samples)) for group in (ours, peers))
-    low, high = stats.interval(best, peer, receipt.baseline)
-    ratio = stats.rate(best.samples) / stats.rate(peer.samples)
-    outcome = f"{ratio_text(ratio, (low, high))}, {stats.verdict(low, high)}"
+    best, peer = (max(group, key=lambda arm: arm.speedup or arm.rate or 0) for group in (ours, peers))
+    found = stats.ratio(best, peer, receipt)
+    outcome = f"{ratio_text(*found)}, {stats.verdict(found, receipt)}"
     outcome += ", unchecked" if best.unchecked or peer.unchecked else ""
     return f"{best.name} against the fastest peer, {peer.name}: {outcome}"
 
@@ -128,6 +126,12 @@ def notes(receipt: Receipt) -> list[str]:
         found.append(f'{claim.publisher} claims {claim.statement} ({claim.evidence}), in "{claim.source}".')
     if origin := receipt.origin:
         found.append(f"This is a {origin.relation} {'for' if origin.relation == 'stand-in' else 'of'} {origin.id}.")
+    if receipt.timing and receipt.timing.reason:
+        found.append(f"Whole processes alternated, as {receipt.timing.reason}.")
+    if unclear := [arm for arm in receipt.arms if arm.verdict == "inconclusive"]:
+        reach = max(gain.reach for arm in unclear if (gain := stats.speedup(arm)))
+        which = ", ".join(arm.name for arm in unclear)
+        found.append(f"Too noisy to call: {which}. To settle it, add {stats.settling(reach, receipt)}")
     return found + list(filter(None, [against_fastest_peer(receipt)]))
 
 

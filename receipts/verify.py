@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .derive import derive
 from .evidence import Evidence
+from .families import family_of
+from .privacy import PLACEHOLDER
 from .schema import Arm, Receipt
 from .store import ReceiptError, digest, parse, read_document
 
@@ -81,7 +84,11 @@ def _problems(receipt: Receipt, document: dict[str, Any]) -> list[str]:
     problems = []
     if receipt.digest != digest(document):
         problems.append("digest: the content has changed since the receipt was written")
-    problems += _differences(_figures(receipt), _figures(derive(receipt)), "")
+    derived = derive(receipt)
+    if receipt.schema_version == 1:  # not every receipt of that format states every derived detail
+        for stated, arm in zip(receipt.arms, derived.arms, strict=True):
+            arm.details = {key: value for key, value in arm.details.items() if key in stated.details}
+    problems += _differences(_figures(receipt), _figures(derived), "")
     problems += _against_config(receipt)
     if receipt.claim and receipt.claim.of == "throughput":
         ratio = ratio_of_rates(receipt)
@@ -92,66 +99,72 @@ def _problems(receipt: Receipt, document: dict[str, Any]) -> list[str]:
 
 def _figures(receipt: Receipt) -> dict[str, Any]:
     # The wording of a parity failure may change between releases; the errors and the verdict may not.
-    evidence = {*Evidence.model_fields, "outputs", "transcripts", "failures"}
-    raw = {"parity": evidence, "samples": True, "closing_samples": True, "details": True}
-    return {"drift": receipt.drift, "arms": {arm.name: arm.model_dump(exclude=raw) for arm in receipt.arms}}  # type: ignore[arg-type]
+    evidence = {*Evidence.model_fields, "after", "outputs", "transcripts", "failures"}
+    raw: Any = {"parity": evidence, "samples": True, "closing_samples": True, "choices": True, "details": True}
+    arms = {arm.name: arm.model_dump(exclude=raw) | {"details": arm.details} for arm in receipt.arms}
+    return {"drift": receipt.drift, "arms": arms}
 
 
 def _differences(stated: Any, derived: Any, where: str) -> Iterator[str]:
+    if stated == derived:
+        return
     if isinstance(stated, dict) and isinstance(derived, dict):
         for key in {**stated, **derived}:
             yield from _differences(stated.get(key), derived.get(key), f"{where}.{key}" if where else key)
-    elif not _same(stated, derived):
+    elif isinstance(stated, list) and isinstance(derived, list) and len(stated) == len(derived):
+        for at, pair in enumerate(zip(stated, derived, strict=True)):
+            yield from _differences(*pair, f"{where}.{at}")
+    elif not _close(stated, derived):
         yield f"{where}: the receipt says {stated}, its raw data gives {derived}"
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-15)
-    return bool(a == b)
-
-
-def _untimed(arm: Arm, receipt: Receipt) -> bool:
-    """Ranks that were allowed to share a device, and did, check parity and claim no speed."""
-    pipeline = receipt.config.get("pipeline")
-    allowed = isinstance(pipeline, dict) and pipeline.get("share_device") is True
-    return allowed and arm.untimed
-
-
-def _looser_than_stated(arm: Arm, receipt: Receipt) -> bool:
-    """Only a user's own factory chooses its tolerances apart from its features."""
-    arms = receipt.config.get("arm")
-    settings = arms.get(arm.name) if isinstance(arms, dict) else None
-    own = isinstance(settings, dict) and "factory" in settings
-    precision = arm.parity.precision
-    return not own and precision not in (None, "fp32") and f"precision={precision}" not in arm.features
+def _close(stated: Any, derived: Any) -> bool:
+    if isinstance(stated, str) and isinstance(derived, str):  # an arm's name is scrubbed where `details` repeats it
+        return bool(PLACEHOLDER.search(stated))
+    return isinstance(stated, float) and isinstance(derived, float) and math.isclose(stated, derived, abs_tol=1e-15)
 
 
 def _against_config(receipt: Receipt) -> Iterator[str]:
     """A complete measurement holds every arm and pass that its config asked for: none was dropped for being slow."""
     if receipt.evidence != "measured":
         return
+    yield from family_of(receipt).problems(receipt)
     for arm in receipt.arms:
-        if arm.status == "ok" and not arm.samples and not _untimed(arm, receipt):
-            yield f"arms.{arm.name}.samples: an arm that is ok must have samples"
-        if receipt.family == "native" and _looser_than_stated(arm, receipt):
-            yield f"arms.{arm.name}.parity.precision: {arm.parity.precision} is not among the arm's features"
-    if receipt.gate and receipt.config.get("parity") != receipt.gate.model_dump():
-        yield "gate: the limits are not those of config.parity"
+        if (role := receipt.setting("arm", arm.name, "role")) not in (None, arm.role):
+            yield f"arms.{arm.name}.role: the config says {role}, the receipt {arm.role}"
+    resolution = receipt.setting("protocol", "resolution")
+    if receipt.schema_version > 1 and (receipt.timing and receipt.timing.resolution) != resolution:
+        yield f"timing.resolution: the config asks for {resolution}"
     if not receipt.complete:
         return
     names = [arm.name for arm in receipt.arms]
-    if receipt.config.get("arms") != names:
-        yield f"arms: the config asks for {receipt.config.get('arms')}, the receipt holds {names}"
-    protocol = receipt.config.get("protocol")
-    passes, rounds = (protocol.get("passes"), protocol.get("rounds")) if isinstance(protocol, dict) else (None, None)
+    if receipt.setting("arms") != names:
+        yield f"arms: the config asks for {receipt.setting('arms')}, the receipt holds {names}"
+    passes, rounds = (receipt.setting("protocol", key) for key in ("passes", "rounds"))
     if not (isinstance(passes, int) and isinstance(rounds, int)):
         yield "config.protocol: expected whole numbers of passes and rounds"
         return
+    # Ranks that were allowed to share a device, and did, check parity and claim no speed.
+    shared = receipt.setting("pipeline", "share_device") is True
     for arm in receipt.arms:
-        if arm.status == "ok" and arm.samples and len(arm.samples) != passes * rounds:
-            yield f"arms.{arm.name}.samples: the protocol gives {passes * rounds}, the receipt holds {len(arm.samples)}"
-        if arm.role == "baseline" and arm.status == "ok" and arm.samples and len(arm.closing_samples) != passes:
-            yield f"arms.{arm.name}.closing_samples: the baseline's closing run must have {passes} passes"
+        if arm.status == "ok" and (arm.samples or not (shared and arm.untimed)):
+            yield from (f"arms.{arm.name}.{problem}" for problem in _missing(arm, receipt, passes, rounds))
+
+
+def _missing(arm: Arm, receipt: Receipt, passes: int, rounds: int) -> Iterator[str]:
+    counts = Counter(sample.round for sample in arm.samples)
+    if not counts:
+        yield "samples: an arm that is ok must have samples"
+    elif receipt.schema_version == 1:
+        if len(arm.samples) != passes * rounds:
+            yield f"samples: the protocol gives {passes * rounds}, the receipt holds {len(arm.samples)}"
+        if arm.role == "baseline" and len(arm.closing_samples) != passes:
+            yield f"closing_samples: the baseline's closing run must have {passes} passes"
+    elif len(counts) < rounds or min(counts.values()) < passes:
+        yield f"samples: the protocol gives at least {passes} in each of {rounds} rounds, the receipt holds fewer"
+    elif arm.parity.precision and len(arm.parity.after) < len(counts):
+        yield "parity.after: every round ends with a check, and one is missing"
+    elif receipt.took_turns:
+        turns = max((len(other.samples) for other in receipt.arms), default=0)
+        if [sample.turn for sample in arm.samples] != list(range(turns)):
+            yield f"samples: the run had {turns} turns, and the arm must have one pass in each"

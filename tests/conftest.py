@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from simulation import Workers
 
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.harness.training import TrainingBench
+from gpu_receipts.experiments.harness import training
 from gpu_receipts.experiments.machine import conditions, environment
 
 os.environ["WANDB_MODE"] = "offline"
@@ -48,10 +48,7 @@ def alone(tmp_path, tmp_path_factory, monkeypatch):
 def workers(monkeypatch, alone):
     simulated = Workers()
 
-    def launch(bench, run, task, name, *rest, **options):
-        return simulated.launch(bench.config, task, name)
-
-    monkeypatch.setattr(TrainingBench, "_launch", launch)
+    monkeypatch.setattr(training, "Workers", lambda run, order, path, ranks: simulated.launch(order))
     monkeypatch.setattr(conditions, "_cpu_seconds", dict)  # the tests beside this one are no spoilers
     monkeypatch.setattr(environment, "_revision", lambda: ("0" * 40, False))
     return simulated

@@ -1,16 +1,16 @@
-"""The bench for outside programs: a row of the receipt from each turn, and what the rows do not show."""
+"""The bench for outside programs: a row of the receipt from each visit, and what the rows do not show."""
 
 import contextlib
-import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...receipts import store
 from ...receipts.evidence import Parity
+from ...receipts.families.command import CommandDetails
 from ...receipts.gate.outputs import judge_outputs
 from ...receipts.schema import Arm, Device, Gate, Receipt
-from ..harness.bench import Bench, Run, Turn
+from ..harness.bench import Bench, Run, Visit
 from ..harness.progress import Report
 from ..machine import nvidia
 from . import evidence, sharing
@@ -50,25 +50,23 @@ class CommandBench(Bench):
             "Parity is agreement with the baseline. It does not show that the baseline is right.",
             "The devices and packages are those that the harness sees; a program may use others.",
         ]
-        if self.config.protocol.rounds == 1:
-            receipt.limits.append("Each arm ran in one round; protocol.rounds=3 measures the spread between rounds.")
 
-    def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
-        arm = Arm(name=turn.name, role=self.config.arm[turn.name].role, status="ok")
+    def measure(self, run: Run, visit: Visit, report: Report) -> Arm:
+        arm = Arm(name=visit.name, role=self.config.arm[visit.name].role, status="ok")
         if self._baseline:
             commands = self.config.stored()["arm"]
-            arm.features = sharing.differences(commands[turn.name], commands[self._baseline])
-        program = Program(self.config, turn.name, run.supervisor, report)
+            arm.features = sharing.differences(commands[visit.name], commands[self._baseline])
+        program = Program(self.config, visit.name, run.supervisor, report)
         try:
             program.run()
-            self._check_loss_steps(program.tally.loss_steps, turn)
-            arm = self._judged(self._timed(arm, program), turn, run.receipt)
+            self._check_loss_steps(program.tally.loss_steps, visit)
+            arm = self._judged(self._timed(arm, program), visit, run.receipt)
         except NoResult as stop:
             arm.status, arm.reason = stop.status, str(stop)
         except ProtocolError as error:
             arm.status, arm.reason = "failed", f"the program {error}"
         if arm.status not in ("ok", "unsupported"):
-            _show_log(run, turn.name, program.log)
+            _show_log(run, visit.name, program.log)
         return arm
 
     def finish(self, run: Run) -> None:
@@ -76,9 +74,9 @@ class CommandBench(Bench):
         timed = [arm for arm in receipt.arms if arm.status == "ok"]
         receipt.warnings += self._warnings(timed, receipt.baseline)
         for arm in timed:
-            observed = arm.details["harness_seconds"]
+            observed = CommandDetails.of(arm).harness_seconds
             own = sum(sample.seconds for sample in arm.samples if sample.round == 0)
-            if arm.clock == "program" and isinstance(observed, float) and own < 0.9 * observed:
+            if arm.clock == "program" and observed and own < 0.9 * observed:
                 receipt.limits.append(
                     f"{arm.name}'s clock covers {own / observed:.0%} of the time that its steps took."
                 )
@@ -87,8 +85,8 @@ class CommandBench(Bench):
                     f"{arm.name} was launched for each step, so its times include starting or ending."
                 )
 
-    def _check_loss_steps(self, found: list[int], turn: Turn) -> None:
-        if turn.first and turn.name == self._baseline:
+    def _check_loss_steps(self, found: list[int], visit: Visit) -> None:
+        if visit.first and visit.name == self._baseline:
             self._loss_steps = found
         if any(ours != theirs for ours, theirs in zip(found, self._loss_steps, strict=False)):
             raise ProtocolError(
@@ -106,35 +104,35 @@ class CommandBench(Bench):
                 "clock": found.clock,
                 "setup_seconds": found.setup_seconds,
                 "parity": Parity(losses=tally.losses, outputs=tally.outputs, transcripts=transcripts),
-                "details": {
-                    "warmup_steps": found.warmup_steps,
-                    "steps_per_pass": found.steps_per_pass,
-                    "harness_seconds": found.harness_seconds,
-                },
+                "details": CommandDetails(
+                    warmup_steps=found.warmup_steps,
+                    steps_per_pass=found.steps_per_pass,
+                    harness_seconds=found.harness_seconds,
+                ).model_dump(),
             }
         )
 
-    def _judged(self, arm: Arm, turn: Turn, receipt: Receipt) -> Arm:
-        """The receipt keeps the evidence of an arm's first turn. That of later turns is checked and dropped."""
-        size = len(arm.model_dump_json(exclude=None if turn.first else {"parity"}))
+    def _judged(self, arm: Arm, visit: Visit, receipt: Receipt) -> Arm:
+        """The receipt keeps the evidence of an arm's first visit. That of later turns is checked and dropped."""
+        size = len(arm.model_dump_json(exclude=None if visit.first else {"parity"}))
         if size > self._room:
             limit = f"{store.MAX_BYTES // 2**20} MiB"
             raise ProtocolError(f"gave more evidence than fits in a receipt of {limit}; set steps_per_pass")
         self._room -= size
-        if turn.first and turn.name == self._baseline:
+        if visit.first and visit.name == self._baseline:
             self._expected = arm.parity
         arm.parity = judge_outputs(arm.parity, self._expected, self._gate)
         failures = "; ".join(arm.parity.failures)
-        if turn.first:
+        if visit.first:
             if failures:
                 arm.status, arm.reason = "parity_failed", failures
             return arm
-        first = next(earlier for earlier in receipt.arms if earlier.name == turn.name)
+        first = next(earlier for earlier in receipt.arms if earlier.name == visit.name)
         if arm.clock != first.clock or arm.parity.errors.keys() != first.parity.errors.keys():
             raise ProtocolError("reported other kinds of time or evidence than in its first run")
-        if failures and turn.name != self._baseline:
-            raise NoResult("failed", f"parity failed: {failures}")
-        if failures and turn.closing:
+        if failures and visit.name != self._baseline:
+            arm.status, arm.reason = "failed", f"parity failed: {failures}"
+        if failures and visit.closing:
             receipt.warnings.append(f"The baseline does not agree with its own first run ({failures}). Is it seeded?")
         return arm
 
@@ -163,9 +161,4 @@ def _show_log(run: Run, name: str, log: bytes) -> None:
         return
     for line in [line for line in log.decode(errors="replace").splitlines() if line.strip()][-SHOWN_LINES:]:
         run.progress.say(f"  | {line[:300]}")
-    with contextlib.suppress(OSError):
-        (folder := run.out / "logs").mkdir(parents=True, exist_ok=True)
-        number = len(list(folder.glob(f"{run.receipt.id}-*")))
-        kept = folder / f"{run.receipt.id}-{re.sub(r'[^A-Za-z0-9-]', '_', name)[:60]}-{number}.log"
-        kept.write_bytes(log)
-        run.progress.say(f"Log of {name}: {kept}")
+    run.keep_log(name, log)

@@ -32,6 +32,9 @@ class Protocol(Section):
     passes: Annotated[int, Field(ge=1, le=1000)]
     rounds: Annotated[int, Field(ge=1, le=100)]
     min_pass_s: Annotated[float, Field(ge=0)]
+    # These two have defaults here as well, for the configs that format-1 receipts hold.
+    resolution: Annotated[float, Field(ge=0.001, le=1)] = 0.03
+    budget_s: Annotated[float, Field(ge=0, le=1e7)] = 120
     warmup_steps: Annotated[int, Field(ge=3)]  # compiling and graph capture take the first three
     parity_steps: Annotated[int, Field(ge=2, le=10_000)]
     timeout_s: Positive

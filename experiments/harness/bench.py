@@ -1,5 +1,7 @@
 """What a family gives the harness."""
 
+import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,17 +16,16 @@ from .progress import Progress, Report
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One run of one arm, in processes of its own."""
+class Visit:
+    """One launch of one arm, in fresh processes."""
 
     name: str
     round: int
+    first: bool = False
+    """The arm has not run yet, so the evidence of its parity is gathered."""
     closing: bool = False
-
-    @property
-    def first(self) -> bool:
-        """Parity is checked on an arm's first turn."""
-        return self.round == 0 and not self.closing
+    spare: bool = False
+    """Beyond `protocol.rounds`. If it fails to run, the arm keeps what it has."""
 
 
 @dataclass
@@ -35,6 +36,15 @@ class Run:
     supervisor: Supervisor
     progress: Progress
     out: Path
+
+    def keep_log(self, name: str, log: bytes) -> None:
+        """A log is not scrubbed, so it stays beside the receipt and out of it."""
+        with contextlib.suppress(OSError):
+            (folder := self.out / "logs").mkdir(parents=True, exist_ok=True)
+            number = len(list(folder.glob(f"{self.receipt.id}-*")))
+            kept = folder / f"{self.receipt.id}-{re.sub(r'[^A-Za-z0-9-]', '_', name)[:60]}-{number}.log"
+            kept.write_bytes(log)
+            self.progress.say(f"Log of {name}: {kept}")
 
 
 class Bench(ABC):
@@ -50,11 +60,18 @@ class Bench(ABC):
         """Do what all arms share. Raises InputError for input that turns out to be unusable."""
 
     @abstractmethod
-    def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
-        """The turn's raw results. An arm's failure is a row and never an exception."""
+    def measure(self, run: Run, visit: Visit, report: Report) -> Arm:
+        """The raw results of whole processes. An arm's failure is a row and never an exception."""
+
+    def settle(self, run: Run, arm: Arm) -> None:  # noqa: B027
+        """Complete an arm's row, each time that a visit has added to it."""
+
+    def agreed(self, seconds: float) -> float:
+        """The same figure on every machine that shares the experiment, so that all decide alike."""
+        return seconds
 
     def finish(self, run: Run) -> None:  # noqa: B027
-        """Add what follows from all arms together, before the receipt is marked complete."""
+        """Add or show what follows from all arms together. Their figures have been derived by now."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The order of an experiment: rounds of arms, the baseline once more, and a receipt on disk after each."""
+"""One experiment from its config to its receipt, which is on disk and valid at every stage."""
 
 import contextlib
 import secrets
@@ -7,20 +7,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ...receipts import stats, store
+from ...receipts import store
 from ...receipts.derive import derive
 from ...receipts.privacy import scrub, scrub_values
-from ...receipts.schema import Arm, Origin, Receipt, SweepJob
-from ...receipts.table import RATES, rate_text
+from ...receipts.schema import Origin, Receipt, SweepJob, Timing
 from ..config.errors import InputError
 from ..config.settings import Config
 from ..machine import environment
 from ..machine.conditions import Watch
-from .bench import Bench, Run, Turn
+from .bench import Bench, Run
 from .processes import Supervisor
 from .progress import Progress
+from .rows import Rows
+from .schedule import measure_arms
 
-FEWEST_SAMPLES = 3
 STAND_IN_LIMITS = {
     "stand-in": "This workload stands in for a private one: only a ratio can be held against the published claim.",
     "rehearsal": "This is a small rehearsal on a CPU. It says nothing about the published hardware or workload.",
@@ -30,16 +30,6 @@ STAND_IN_LIMITS = {
 class Interrupted(KeyboardInterrupt):
     def __init__(self, receipt: Receipt, path: Path) -> None:
         self.receipt, self.path = receipt, path
-
-
-def turns(config: Config[Any]) -> list[Turn]:
-    """The baseline opens and closes the experiment, so that its drift spans every other arm."""
-    order = sorted(config.arms, key=lambda name: config.arm[name].role != "baseline")
-    rounds = config.protocol.rounds
-    plan = [Turn(order[(at + r) % len(order)], r) for r in range(rounds) for at in range(len(order))]
-    if config.arm[order[0]].role == "baseline":
-        plan.append(Turn(order[0], rounds, closing=True))
-    return plan
 
 
 def run_experiment(
@@ -94,6 +84,7 @@ def _blank(config: Config[Any], origin: Origin | None, sweep: SweepJob | None) -
         origin=origin,
         sweep=sweep,
         limits=[STAND_IN_LIMITS[origin.relation]] if origin and origin.relation in STAND_IN_LIMITS else [],
+        timing=Timing(order="turns", resolution=config.protocol.resolution),
         arms=[],
     )
 
@@ -119,8 +110,6 @@ def _conduct(
                 raise InputError(f"out: cannot write to {out}: {error.strerror}") from None
         return sealed
 
-    if config.protocol.passes * config.protocol.rounds < FEWEST_SAMPLES:
-        receipt.warnings.append(f"Under {FEWEST_SAMPLES} passes cannot show noise, so the intervals may be too narrow.")
     save()
     try:
         with Supervisor() as supervisor:
@@ -131,11 +120,12 @@ def _conduct(
             except InputError:
                 path.unlink(missing_ok=True)  # nothing was measured
                 raise
-            _take_turns(config, bench, run, watch, save)
+            measure_arms(Rows(config, bench, run, save), watch)
+            receipt.complete = True
+            receipt.arms = derive(receipt).arms
             bench.finish(run)
     except KeyboardInterrupt:
         raise Interrupted(save(), path) from None
-    receipt.complete = True
     return save(), path
 
 
@@ -147,43 +137,11 @@ def make_folder(out: Path) -> None:
             (out / ".gitignore").write_text("*\n", encoding="utf-8")
 
 
-def _take_turns(config: Config[Any], bench: Bench, run: Run, watch: Watch, save: Callable[[], Receipt]) -> None:
-    arms: dict[str, Arm] = {}
-    plan = turns(config)
-    for number, turn in enumerate(plan, 1):
-        if not turn.first and arms[turn.name].status != "ok":
-            continue
-        again = " again, for drift" if turn.closing else f", round {turn.round + 1}" if turn.round else ""
-        label = f"[{number}/{len(plan)}] {turn.name}{again}"
-        with run.progress.task(label) as report, watch.during(turn.name):
-            result = bench.measure(run, turn, report)
-        timed = result.status == "ok" and result.samples
-        rate = f"{rate_text(stats.rate(result.samples))} {RATES[run.receipt.unit]}" if timed else None
-        run.progress.say(f"{label}: {rate or result.status}")
-        for sample in result.samples:
-            sample.round = turn.round
-        arms[turn.name] = result if turn.first else _merged(arms[turn.name], result, turn)
-        run.receipt.arms = [arms[name] for name in config.arms if name in arms]
-        save()
-
-
-def _merged(arm: Arm, later: Arm, turn: Turn) -> Arm:
-    """Set-up time, parity and details stay those of the first turn."""
-    if later.status != "ok":
-        when = "its closing run" if turn.closing else f"round {turn.round + 1}"
-        return arm.model_copy(update={"status": later.status, "reason": f"in {when}: {later.reason}"})
-    if turn.closing:
-        return arm.model_copy(update={"closing_samples": later.samples})
-    peaks = [peak for peak in (arm.peak_memory_bytes, later.peak_memory_bytes) if peak is not None]
-    joules = arm.energy_joules + later.energy_joules if arm.energy_joules and later.energy_joules else None
-    update = {"samples": arm.samples + later.samples, "peak_memory_bytes": max(peaks, default=None)}
-    return arm.model_copy(update=update | {"energy_joules": joules})
-
-
 def _scrubbed(receipt: Receipt) -> Receipt:
     """Free text is where a library's message can carry a path or a name."""
     for arm in receipt.arms:
-        arm.reason, arm.details = arm.reason and scrub(arm.reason), scrub_values(arm.details)
+        arm.reason = arm.reason and scrub(arm.reason)
+        arm.details, arm.choices = scrub_values(arm.details), scrub_values(arm.choices)
     receipt.warnings = scrub_values(receipt.warnings)
     return receipt
 

@@ -78,6 +78,17 @@ class Child:
                         self._leaders.add(descendant)
                         self._tell(f"+{descendant.pid}")
 
+    def freeze(self, frozen: bool) -> None:
+        """A frozen process uses no CPU, whatever threads and helpers it has."""
+        if sys.platform == "win32":
+            with contextlib.suppress(psutil.Error):
+                top = psutil.Process(self.process.pid)  # a virtual environment's python.exe only starts the real one
+                for process in (top, *top.children(recursive=True)):
+                    process.suspend() if frozen else process.resume()
+        elif self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGSTOP if frozen else signal.SIGCONT)
+
     def kill(self) -> None:
         self.adopt(at_once=True)
         for pid in (self.process.pid, *(leader.pid for leader in self._leaders)):
@@ -110,45 +121,45 @@ class Supervisor:
 
     @contextlib.contextmanager
     def start(
-        self, argv: Sequence[str], env: Mapping[str, str], stdout: int | IO[bytes], stderr: int = subprocess.STDOUT
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        stdout: int | IO[bytes],
+        stderr: int | IO[bytes] = subprocess.STDOUT,
+        stdin: int = subprocess.DEVNULL,
     ) -> Iterator[Child]:
         """Leaving the context kills the process and all that it started."""
         process = subprocess.Popen(
-            argv,
-            env={**os.environ, **env},
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
+            argv, env={**os.environ, **env}, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
         )
         with contextlib.closing(Child(process, self._tell)) as child:
             yield child
 
-    def run(
-        self, commands: Sequence[Command], timeout_s: float, tick: Callable[[], None] = lambda: None
-    ) -> Ending | None:
+    def run(self, commands: Sequence[Command], timeout_s: float) -> Ending | None:
         """Start all at once. Returns None when all have succeeded; the first failure ends the rest."""
-        deadline = time.monotonic() + timeout_s
         with contextlib.ExitStack() as stack:
             children = []
             for command in commands:
                 with command.log.open("wb") as log:
                     children.append(stack.enter_context(self.start(command.argv, command.env, log)))
-            while True:
-                codes = [child.process.poll() for child in children]
-                for index, code in enumerate(codes):
-                    if code:
-                        return children[index].ending(index)
-                if None not in codes:
-                    return None
-                if time.monotonic() > deadline:
-                    return Ending(None)
-                tick()
-                time.sleep(POLL_SECONDS)
+            return wait(children, timeout_s, lambda: time.sleep(POLL_SECONDS))
 
     def _tell(self, line: str) -> None:
         assert self._guard.stdin is not None
         self._guard.stdin.write(f"{line}\n".encode())
+
+
+def wait(children: Sequence[Child], timeout_s: float, done: Callable[[], bool | None]) -> Ending | None:
+    """Until one fails, all have ended, or `done` says so. That is called again and again, and should block briefly."""
+    deadline = time.monotonic() + timeout_s
+    while not done():
+        if failed := next(filter(None, (child.ending(index) for index, child in enumerate(children))), None):
+            return failed
+        if all(child.process.returncode == 0 for child in children):
+            break
+        if time.monotonic() > deadline:
+            return Ending(None)
+    return None
 
 
 def _oom_kills() -> int:

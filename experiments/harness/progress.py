@@ -22,10 +22,10 @@ class Progress:
         self._console.print(Text(printable(line)))
 
     @contextmanager
-    def task(self, label: str) -> Iterator[Report]:
+    def task(self, label: str, quietly: bool = False) -> Iterator[Report]:
         """Yields a function to call, as often as you like, with the task's current phase."""
         start = spoken = time.monotonic()
-        if not self._console.is_terminal:
+        if not self._console.is_terminal and not quietly:
             self.say(f"{label} ...")
         # A slow refresh keeps this process off the cores that are being timed.
         with self._console.status(Text(printable(label)), refresh_per_second=2) as status:

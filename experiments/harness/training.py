@@ -1,12 +1,10 @@
-"""The bench that the training families share: data and a reference first, then a worker for each turn."""
+"""The bench that the training families share: data and a reference first, then workers for each arm."""
 
 import contextlib
+import itertools
 import json
-import pickle
-import re
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +12,19 @@ import numpy as np
 
 from ...optim.errors import Unsupported
 from ...optim.spec import ModelSpec
+from ...receipts import stats
+from ...receipts.gate import judge
 from ...receipts.schema import Arm, Data
 from ..config.errors import InputError
 from ..config.settings import TrainingConfig
-from ..worker.messages import Order, Result, Task, beside
+from ..worker.messages import Order, Request, Result
 from ..workload import data, models
-from .bench import Bench, Run, Turn
-from .processes import Command, Ending
+from .bench import Bench, Run, Visit
 from .progress import Report
+from .session import Session
+from .workers import Launch, Refusal, Workers
+
+SEARCH_PASSES = 5
 
 
 class TrainingBench(Bench):
@@ -37,12 +40,14 @@ class TrainingBench(Bench):
         self.stream = data.load(config.data, config.tokens_to_read, vocab, workload.seed, tokenizer)
         if workload.documents == "isolated" and self.stream.source in ("npy", "bin") and config.data.end_id is None:
             raise InputError("workload.documents=isolated needs data.end_id, the id that ends a document in this file")
-        self._orders = 0
+        self._orders = itertools.count(1)
         self._no_reference: Result | None = None
         self._searched: dict[str, int] = {}
+        self._trials: dict[str, dict[str, Any]] = {}
+        self._no_control: set[str] = set()
 
     def ranks(self, name: str) -> Sequence[Mapping[str, str]]:
-        """Extra environment variables for each of the arm's processes. Raise Unsupported to start none."""
+        """Extra environment variables for each of the arm's processes."""
         return [{}]
 
     def who(self, name: str, index: int) -> str | None:
@@ -55,9 +60,7 @@ class TrainingBench(Bench):
 
     def limits(self) -> list[str]:
         steps = self.config.protocol.parity_steps
-        limits = [f"Parity covers the first {steps} steps. It does not show that a long run converges alike."]
-        if self.config.protocol.rounds == 1:
-            limits.append("Each arm ran in one process; protocol.rounds=3 measures the spread between processes.")
+        limits = [f"Parity covers the first {steps} steps and the last few, not how a long run converges."]
         if not self.config.model.pretrained:
             limits.append("The weights are random. Low precision can differ more on trained weights.")
         if self.config.model.source:
@@ -79,13 +82,13 @@ class TrainingBench(Bench):
         receipt.token_budget = round(self.config.token_budget) if self.config.token_budget else None
         receipt.limits += self.limits()
         with run.progress.task("fp32 reference") as report:
-            result = self._launch(run, "reference", "reference", report)
+            result = self._once(run, "reference", report)
         if result.status == "bad_input":
             raise InputError(result.reason)
         if result.model is None:
             self._no_reference = result
             return
-        receipt.reference, receipt.model = result.reference, result.model
+        receipt.reference, receipt.controls, receipt.model = result.reference, result.controls, result.model
         if self.device:  # an arm that runs out of memory does not get to name it
             self._note(run, result)
         # With isolated documents the work of attention depends on the data.
@@ -94,48 +97,79 @@ class TrainingBench(Bench):
                 spec = ModelSpec.from_config(self.description)
                 spec.check_length(self.config.workload.seq_len)
                 receipt.model.flops_per_token = spec.flops_per_token(self.config.workload.seq_len)
+        for name in self.config.arms:  # now, while no other arm holds any memory
+            if self.config.arm[name].micro_batch == "search":
+                with run.progress.task(f"{name}, to find its micro-batch") as report:
+                    self._search(run, name, report)
 
-    def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
-        name, settings, trials = turn.name, self.config.arm[turn.name], None
-        if self._no_reference:
-            return self._row(name, "failed", f"the reference did not run: {self._no_reference.reason}")
-        if settings.micro_batch == "search" and turn.first:
-            trials = self._search(run, name, report)
-        result = self._launch(run, "check_and_time" if turn.first else "time", name, report, self._searched.get(name))
-        self._note(run, result)
-        if result.arm is None:
-            smaller = (
-                result.status == "oom" and settings.micro_batch != "search" and self.config.workload.batch_size > 1
-            )
-            hint = f". Try ++arm.{name}.micro_batch=search" if smaller else ""
-            arm = self._row(name, result.status, f"{result.reason}{hint}")
-        else:
-            arm = result.arm
-        if trials:
+    def measure(self, run: Run, visit: Visit, report: Report) -> Arm:
+        with contextlib.closing(self.start(run, visit, report)) as session:
+            if session.arm.parity.precision in run.receipt.controls and visit.first:
+                self.settle(run, session.arm)
+            for _ in range(self.config.protocol.passes):
+                session.time(visit.round, report)
+            session.finish(report)
+        return session.arm
+
+    def start(self, run: Run, visit: Visit, report: Report) -> Session:
+        """The arm, built and warmed up, or with its row saying why not. The caller closes it."""
+        name = visit.name
+        arm = Arm(name=name, role=self.config.arm[name].role, status="ok", untimed=not self.timed(name))
+        if trials := self._trials.get(name):
             arm.details["micro_batch_search"] = trials
-        if arm.peak_flops and run.receipt.model and not run.receipt.model.flops_per_token:
+        choices = run.supervisor.scratch / f"arm-{self.config.arms.index(name)}"
+        launch = self._launch(run, name, self._searched.get(name), choices, visit.first)
+        session = Session(launch, arm, partial(self._note, run))
+        try:
+            session.start(visit.first, report)
+        except BaseException:
+            session.close()
+            raise
+        session.arm.untimed &= session.arm.status == "ok"
+        return session
+
+    def timed(self, name: str) -> bool:
+        """False for an arm that can show only its parity."""
+        return True
+
+    def settle(self, run: Run, arm: Arm) -> None:
+        """Judge the arm's evidence. The first arm of each precision has its control run."""
+        receipt, settings = run.receipt, self.config.arm[arm.name]
+        if (precision := arm.parity.precision) and precision not in {*receipt.controls, *self._no_control}:
+            with run.progress.task(f"{precision} control") as report:
+                result = self._once(run, precision, report)
+            receipt.controls = receipt.controls | result.controls
+            if precision not in result.controls:
+                self._no_control.add(precision)
+                receipt.warnings.append(f"The {precision} control did not run, so limits are loose: {result.reason}")
+        arm.parity = judge(arm.parity, receipt)
+        # Evidence that fails also explains a loss that stopped being finite later on.
+        if arm.parity.passed is False:
+            arm.status, arm.reason = "parity_failed", "; ".join(arm.parity.failures[:2])
+        if arm.status == "oom" and settings.micro_batch != "search" and self.config.workload.batch_size > 1:
+            hint = f". Try ++arm.{arm.name}.micro_batch=search"
+            arm.reason = f"{(arm.reason or '').removesuffix(hint)}{hint}"
+        if arm.peak_flops and receipt.model and not receipt.model.flops_per_token:
             arm.utilization_reason = "the FLOPs of this model or of packed documents are not counted"
-        return arm
 
-    def _row(self, name: str, status: Any, reason: str) -> Arm:
-        status = "failed" if status == "bad_input" else status
-        return Arm(name=name, role=self.config.arm[name].role, status=status, reason=reason)
-
-    def _search(self, run: Run, name: str, report: Report) -> dict[str, Any]:
+    def _search(self, run: Run, name: str, report: Report) -> None:
         """Short timings in fresh processes, from the whole batch down, until a size is slower than a larger one."""
         batch_size, best = self.sequences_per_process(name), 0.0
-        trials: dict[str, Any] = {}
+        trials = self._trials[name] = {}
         for size in (size for size in range(batch_size, 0, -1) if batch_size % size == 0):
             labelled = lambda phase: report(f"trying micro-batch {size}: {phase}")  # noqa: B023, E731
-            result = self._launch(run, "time", name, labelled, size, passes=3)
-            rate = result.arm.tokens_per_s if result.arm else None
-            trials[str(size)] = rate or result.status
-            if best and (rate or 0.0) <= best:
+            blank = Arm(name=name, role="candidate", status="ok")
+            with contextlib.closing(Session(self._launch(run, name, size), blank, lambda result: None)) as session:
+                session.start(False, labelled)
+                for _ in range(SEARCH_PASSES):
+                    session.time(0, labelled)
+            rate = stats.rate(session.arm.samples) if session.arm.status == "ok" else 0.0
+            trials[str(size)] = rate or session.arm.status
+            if best and rate <= best:
                 break
-            self._searched[name], best = size, rate or 0.0
-            if not rate and result.status != "oom":
+            self._searched[name], best = size, rate
+            if not rate and session.arm.status != "oom":
                 break
-        return trials
 
     def _note(self, run: Run, result: Result) -> None:
         receipt, tokens = run.receipt, len(self.stream.ids)
@@ -153,65 +187,26 @@ class TrainingBench(Bench):
             else:
                 receipt.limits.append(f"Fast arms went round the {tokens:,} tokens that were read (data.max_tokens).")
 
+    def _once(self, run: Run, request: Request, report: Report) -> Result:
+        """The reference, or a control."""
+        with contextlib.closing(self._launch(run, None)) as launch:
+            return launch.ask(request, report)
+
     def _launch(
-        self, run: Run, task: Task, name: str, report: Report, micro_batch: int | None = None, passes: int | None = None
-    ) -> Result:
-        try:
-            ranks = [{}] if task == "reference" else self.ranks(name)
-        except Unsupported as error:
-            return Result(status="unsupported", reason=str(error))
-        protocol, arms = self.config.protocol, dict(self.config.arm)
-        if micro_batch:
+        self,
+        run: Run,
+        name: str | None,
+        micro_batch: int | None = None,
+        choices: Path | None = None,
+        first: bool = False,
+    ) -> Launch:
+        """The workers of an arm, or with no name those of the reference."""
+        if self._no_reference:
+            return Refusal("failed", f"the reference did not run: {self._no_reference.reason}")
+        arms = dict(self.config.arm)
+        if name and micro_batch:
             arms[name] = arms[name].model_copy(update={"micro_batch": micro_batch})
-        shortened = protocol.model_copy(update={"passes": passes or protocol.passes})
-        config = self.config.model_copy(update={"arm": arms, "protocol": shortened})
-        self._orders += 1
-        path = run.supervisor.scratch / f"{self._orders}.order"
-        path.write_bytes(pickle.dumps(Order(task, config, name, run.supervisor.scratch, self.runner)))
-        # -P keeps the user's folder off the module path, where their `optim` or `random.py` would shadow ours.
-        argv = [sys.executable, "-P", "-m", "gpu_receipts.experiments.worker", str(path)]
-        commands = [Command([*argv, str(rank)], beside(path, rank, "log"), env) for rank, env in enumerate(ranks)]
-        limit = "reference_timeout_s" if task == "reference" else "timeout_s"
-        ending = run.supervisor.run(commands, getattr(protocol, limit), lambda: report(_phase(path, 0)))
-        result = _outcome(
-            path,
-            [self.who(name, index) for index in range(len(ranks))],
-            ending,
-            f"protocol.{limit}={getattr(protocol, limit):g}",
-        )
-        if result.status == "failed":
-            self._keep_logs(run, name, commands)
-        return result
-
-    def _keep_logs(self, run: Run, name: str, commands: list[Command]) -> None:
-        """Logs are not scrubbed, so they stay beside the receipt and out of it."""
-        with contextlib.suppress(OSError):
-            (folder := run.out / "logs").mkdir(parents=True, exist_ok=True)
-            for command in commands:
-                kept = folder / f"{run.receipt.id}-{re.sub(r'[^A-Za-z0-9-]', '_', name)[:60]}-{command.log.name}"
-                shutil.copyfile(command.log, kept)
-                run.progress.say(f"Log of {name}: {kept}")
-
-
-def _phase(order: Path, rank: int) -> str:
-    path = beside(order, rank, "phase")
-    return (path.exists() and path.read_text(encoding="utf-8")) or "starting"
-
-
-def _outcome(order: Path, names: list[str | None], ending: Ending | None, limit: str) -> Result:
-    """Rank 0's result, or that of the rank that failed first."""
-
-    def who(rank: int) -> str:
-        return names[rank] or "the worker"
-
-    if ending is not None and ending.index is None:
-        phases = "; ".join(f"{who(rank)} was at: {_phase(order, rank)}" for rank in range(len(names)))
-        return Result(status="failed", reason=f"timed out at {limit}; {phases}", timed_out=True)
-    rank = ending.index or 0 if ending else 0
-    if not (path := beside(order, rank, "result")).exists():
-        reason = f"{who(rank)} {ending or 'exited with no result'} at: {_phase(order, rank)}"
-        return Result(status="oom" if ending and ending.out_of_memory else "failed", reason=reason)
-    result = Result.model_validate_json(path.read_bytes())
-    if names[rank] and result.status in ("failed", "oom"):
-        result.reason = f"{names[rank]}: {result.reason}"
-    return result
+        config, scratch = self.config.model_copy(update={"arm": arms}), run.supervisor.scratch
+        ranks = [(self.who(name, at), env) for at, env in enumerate(self.ranks(name))] if name else [(None, {})]
+        order = Order(config, name or "reference", scratch, self.runner, choices)
+        return Workers(run, order, scratch / f"{next(self._orders)}.order", ranks)

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from ...optim.errors import NeedsCuda, Unsupported
+from ...receipts.families.hybrid import HybridDetails, resident_arm
+from ...receipts.table import ratio_text
 from ..config.errors import InputError
 from ..harness.asking import NoAnswer, ask
 from ..harness.bench import Run
 from ..harness.training import TrainingBench
 from ..machine.drivers import Findings, unknown_opencl_device
-from .findings import add_gains_over_resident, warn_of_refusals
 from .settings import HybridConfig
 
 NOT_NAMES = ("auto", "gpu", "accelerator", "cpu")
@@ -28,9 +29,18 @@ class HybridBench(TrainingBench):
         super().prepare(run)
 
     def finish(self, run: Run) -> None:
-        rungs = {name: arm.rung for name, arm in self.config.arm.items() if arm.runs_on in ("opencl", "both")}
-        add_gains_over_resident(run.receipt, rungs)
-        warn_of_refusals(run.receipt)
+        receipt = run.receipt
+        facts = {arm.name: HybridDetails.of(arm) for arm in receipt.arms}
+        gains = [
+            f"{name} {ratio_text(gain.speedup, *gain.interval)}"
+            for name, found in facts.items()
+            if (gain := found.over_resident)
+        ]
+        if gains and (resident := resident_arm(receipt)):
+            over = f"Over {resident.name}, which keeps its data on the device"
+            receipt.limits.append(f"A first port is easy to beat. {over}: {', '.join(gains)}.")
+        for name, found in facts.items():  # a hybrid that had to do without the device, or without sharing
+            receipt.warnings += [f"{name}: {found.verdict}. A trial ran out of memory: {why}" for why in found.refused]
 
     def ranks(self, name: str) -> Sequence[Mapping[str, str]]:
         cores = self.config.opencl.cores_each

@@ -43,7 +43,7 @@ class Watch:
         return [f"{cause} (during {', '.join(arms)})." for cause, arms in self._seen.items()]
 
     @contextlib.contextmanager
-    def during(self, arm: str) -> Iterator[None]:
+    def during(self, *names: str) -> Iterator[None]:
         """Enter it while no worker is alive, so that every other process is someone else's."""
         found: set[str] = set()
         done = threading.Event()
@@ -68,8 +68,7 @@ class Watch:
         if seconds >= 1 and _used_by_others(used) > BUSY_SHARE * seconds * len(cores()):
             found.add(f"Other processes used over {BUSY_SHARE:.0%} of the CPU")
         for cause in sorted(found):
-            if arm not in (arms := self._seen.setdefault(cause, [])):
-                arms.append(arm)
+            self._seen[cause] = list(dict.fromkeys([*self._seen.get(cause, []), *names]))
 
     def _passing_causes(self) -> Iterator[str]:
         if self.claim.contested():

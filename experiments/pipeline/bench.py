@@ -1,43 +1,25 @@
-"""Starts each arm's ranks, on this machine or on all that torchrun spans, and agrees with the others on the outcome."""
+"""Starts each arm's ranks, on this machine or on all that torchrun spans."""
 
 import contextlib
 import hashlib
+import itertools
 import json
-import time
 from collections.abc import Mapping, Sequence
-
-from pydantic import BaseModel
+from pathlib import Path
 
 from ...optim.errors import Unsupported
 from ...optim.spec import ModelSpec
-from ...receipts.derive import derive
-from ...receipts.schema import Arm
 from ..config.errors import InputError
-from ..harness.bench import Run, Turn
+from ..harness.bench import Run
 from ..harness.progress import Report
 from ..harness.training import TrainingBench
+from ..harness.workers import Launch, Refusal
 from ..machine.drivers import Findings
-from ..worker.messages import Result, Task
-from . import pulse
 from .agents import JOIN_SECONDS, Agents, Lost, TorchrunAgents, launched_together
-from .gains import add_gains, check_projections, summary
-from .pictures import write_timelines
+from .joint import GRACE_SECONDS, Joint
 from .placement import Machine, Seat, environment, require_room, seats, this_machine
 from .settings import PipelineConfig
-
-# How long an agent waits for another's outcome, beyond the time limit that the other is under.
-GRACE_SECONDS = 30
-
-
-class Outcome(BaseModel):
-    """What one agent saw of a launch. It has no result if it started nothing, or stopped at another's alarm."""
-
-    result: Result | None = None
-    pulses: list[pulse.Pulse] = []
-
-
-class _Alarm(Exception):
-    """Another agent's ranks have failed."""
+from .showing import summary, write_timelines
 
 
 class PipelineBench(TrainingBench):
@@ -59,7 +41,7 @@ class PipelineBench(TrainingBench):
         self._mine = range(self._agents.index * ranks // count, (self._agents.index + 1) * ranks // count)
         self._seats: list[Seat] = []
         self._launching: list[Seat] = []
-        self._launches = 0
+        self._launches = itertools.count(1)
 
     def prepare(self, run: Run) -> None:
         machine = this_machine(look_for_gpus=self.config.device != "cpu")
@@ -96,23 +78,18 @@ class PipelineBench(TrainingBench):
 
     def who(self, name: str, index: int) -> str | None:
         """Under torchrun, the processes that start here are not all the ranks."""
-        return (
-            None
-            if name not in self.config.arm or self.config.arm[name].engine == "single"
-            else f"rank {self._mine[index]}"
-        )
+        return None if self.config.arm[name].engine == "single" else f"rank {self._mine[index]}"
 
-    def measure(self, run: Run, turn: Turn, report: Report) -> Arm:
-        if not self._untimed(turn.name):
-            return super().measure(run, turn, report)
-        arm = super().measure(run, turn, report) if turn.first else self._row(turn.name, "ok", "")
-        nothing = dict.fromkeys(("tokens_per_s", "energy_joules", "peak_flops", "utilization_reason"))
-        return arm.model_copy(update={**nothing, "samples": [], "untimed": arm.status == "ok"})
+    def timed(self, name: str) -> bool:
+        return not self._seats[0].shared or self.config.arm[name].engine == "single"
+
+    def agreed(self, seconds: float) -> float:
+        try:
+            return float(self._agents.exchange("seconds", repr(seconds), GRACE_SECONDS)[0])
+        except Lost:
+            return seconds
 
     def finish(self, run: Run) -> None:
-        run.receipt.arms = derive(run.receipt).arms  # which marks an arm that spilled, and so unranks it
-        add_gains(run.receipt, self.config.arm)
-        check_projections(run.receipt, self.config.arm)
         if self.writes:
             self._show(run)
         with contextlib.suppress(Lost):  # torchrun ends all its processes once one has exited with a failure
@@ -127,14 +104,11 @@ class PipelineBench(TrainingBench):
         except OSError as error:
             run.progress.say(f"The timelines were not written: {error.strerror}")
 
-    def _untimed(self, name: str) -> bool:
-        return self._seats[0].shared and self.config.arm[name].engine != "single"
-
-    def _search(self, run: Run, name: str, report: Report) -> dict[str, object]:
-        if self._untimed(name):
+    def _search(self, run: Run, name: str, report: Report) -> None:
+        if self.timed(name):
+            super()._search(run, name, report)
+        else:
             self._searched[name] = self.config.shared_micro_batch
-            return {}
-        return super()._search(run, name, report)
 
     def _require(self, name: str, micro_batch: int | None) -> None:
         """Raises Unsupported, before any process starts, for an arm that cannot run."""
@@ -146,61 +120,29 @@ class PipelineBench(TrainingBench):
             require_room(self.config, self._seats[0])
 
     def _launch(
-        self, run: Run, task: Task, name: str, report: Report, micro_batch: int | None = None, passes: int | None = None
-    ) -> Result:
-        self._launches += 1
-        topic, protocol = f"launch-{self._launches}", self.config.protocol
-        if task == "reference":
-            outcome = Outcome(result=super()._launch(run, task, name, report))
-            return self._agreed(topic, outcome, protocol.reference_timeout_s)
+        self,
+        run: Run,
+        name: str | None,
+        micro_batch: int | None = None,
+        choices: Path | None = None,
+        first: bool = False,
+    ) -> Launch:
+        topic, protocol = f"launch-{next(self._launches)}", self.config.protocol
+        if name is None:
+            return Joint(super()._launch(run, None), self._agents, topic, protocol.reference_timeout_s)
         try:
             self._require(name, micro_batch)
         except Unsupported as error:
-            return Result(status="unsupported", reason=str(error))
+            return Refusal("unsupported", str(error))
         folder, single = run.supervisor.scratch / topic, self.config.arm[name].engine == "single"
         folder.mkdir()
         meeting = f"{self._agents.name}/{topic}" if self._agents.count > 1 else ""
-        update = {"folder": folder, "meeting": meeting, "explains": task == "check_and_time"}
+        update = {"folder": folder, "meeting": meeting, "explains": first}
         self._launching = [
             self._seats[rank].model_copy(update=update) for rank in self._mine if rank == 0 or not single
         ]
-        outcome, start, asked = Outcome(), time.monotonic(), 0.0
-
-        def listening(phase: str) -> None:
-            nonlocal asked
-            report(phase)
-            if time.monotonic() - asked > pulse.INTERVAL_SECONDS:
-                asked = time.monotonic()
-                if self._agents.alarmed(topic):
-                    raise _Alarm
-
-        if self._launching:
-            with contextlib.suppress(_Alarm):
-                passes = 1 if self._untimed(name) else passes
-                outcome.result = super()._launch(run, task, name, listening, micro_batch, passes)
-            if outcome.result and outcome.result.status != "ok":
-                self._agents.raise_alarm(topic)
-            if not single:
-                outcome.pulses = [pulse.read(folder, rank) for rank in self._mine]
-        return self._agreed(topic, outcome, max(protocol.timeout_s - (time.monotonic() - start), 0))
-
-    def _agreed(self, topic: str, mine: Outcome, remaining_s: float) -> Result:
-        """The same result on every agent: the first failure, with its cause if the ranks hung, or else rank 0's."""
-        try:
-            texts = self._agents.exchange(topic, mine.model_dump_json(), remaining_s + GRACE_SECONDS)
-        except Lost as error:
-            return Result(status="failed", reason=str(error))
-        outcomes = [Outcome.model_validate_json(text) for text in texts]
-        results = [outcome.result for outcome in outcomes if outcome.result]
-        if not results:
-            return Result(status="failed", reason="torchrun's store did not answer")
-        result = next((result for result in results if result.status != "ok"), results[0])
-        pulses = [found for outcome in outcomes for found in outcome.pulses]
-        if result.status == "failed" and (result.timed_out or any(found.gave_up for found in pulses)):
-            cause = pulse.diagnose(pulses)
-            result.reason = f"{cause}; {result.reason}" if cause and result.timed_out else cause or result.reason
-        result.devices = [device for each in results for device in each.devices]  # machines may differ
-        return result
+        mine = super()._launch(run, name, micro_batch, choices) if self._launching else None
+        return Joint(mine, self._agents, topic, protocol.timeout_s, () if single else self._mine, folder)
 
 
 def check_arms(config: PipelineConfig) -> Findings:

@@ -5,10 +5,11 @@ from typing import Any
 
 from ...optim.batch import Batch
 from ...optim.errors import Unsupported
-from ...optim.pipeline.plan import ideal_bubble, require_micro_batches
+from ...optim.pipeline.plan import require_micro_batches
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.tracing.activations import peak_activation_bytes
 from ...optim.pipeline.tracing.timeline import Span, busy_seconds, with_transfers
+from ...receipts.families.pipeline import ideal_bubble
 from ..worker.job import Job
 from ..worker.meters import Meter
 from .group import Group

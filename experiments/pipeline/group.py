@@ -38,7 +38,8 @@ class Group:
         self.seat, self._watch = seat, watch
         self.backend = "gloo" if seat.gpu is None else "nccl"
         # The watchdog and the harness end a rank before the libraries' own limit does, and say why.
-        patience = timedelta(seconds=job.config.protocol.timeout_s + 60)
+        # That limit also runs while the rank is frozen between its turns.
+        patience = timedelta(days=7, seconds=job.config.protocol.timeout_s)
         self._store: dist.Store
         if seat.meeting:
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -46,7 +47,9 @@ class Group:
         else:  # a file needs no port
             self._store = dist.FileStore(str(seat.folder / "store"), seat.ranks)
         job.progress("waiting for the other ranks")
-        self.meet("started")
+        self._store.set(f"started/{seat.rank}", "")  # a barrier that needs no connection between the ranks
+        with watch.waiting():
+            self._store.wait([f"started/{rank}" for rank in range(seat.ranks)])
         job.progress("checking the first transfer")
         with watch.first_transfer(link_timeout_s):
             dist.init_process_group(
@@ -62,12 +65,6 @@ class Group:
         with self._watch.call():
             dist.all_gather_object(values, value, self._values)
         return values
-
-    def meet(self, name: str) -> None:
-        """A barrier that needs no connection between the ranks, so that one may leave right after it."""
-        self._store.set(f"{name}/{self.seat.rank}", "")
-        with self._watch.waiting():
-            self._store.wait([f"{name}/{rank}" for rank in range(self.seat.ranks)])
 
 
 class RankMeter(Meter):

@@ -67,7 +67,6 @@ def build(job: Job) -> Subject:
     def details() -> Facts:
         with watch.call():
             found = explain(job, trainer, group, meter) if seat.explains and isinstance(trainer, StagedTrainer) else {}
-            group.meet("finished")
         return facts | found
 
     return Subject(Watched(trainer, watch), options.precision, meter, features, details=details, gather=group.gather)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from rich.console import Group
 
-from ...receipts.compare import ratio, stated_rate
-from ...receipts.derive import ranked
+from ...receipts.compare import stated_rate
 from ...receipts.schema import Origin, Receipt
+from ...receipts.stats import ratio
 from ...receipts.table import grid, hardware, line, rate_text, ratio_text, show
 from ...receipts.verify import ratio_of_rates, remarks, spelled
 from ..config.errors import InputError
@@ -67,7 +67,7 @@ def side_by_side(claimed: Receipt, measured: Receipt) -> Group:
     assert claimed.claim and measured.origin
     plan, claim, kind = STAND_INS[claimed.id], claimed.claim, measured.origin.relation
     target = claim.ratio if claim.of == "throughput" else ratio_of_rates(claimed) or 0.0
-    arms = {arm.name: arm for arm in measured.arms if ranked(arm)}
+    arms = {arm.name: arm for arm in measured.ranked}
     ours, about = arms.get(plan.arm), "about " * claim.approximate
 
     def rates(*names: str) -> str:
@@ -78,8 +78,8 @@ def side_by_side(claimed: Receipt, measured: Receipt) -> Group:
         if not ours or name not in arms:
             verdicts.append(f"Ratio: not measured, as {name if ours else plan.arm} did not run and pass.")
             continue
-        middle, low, high = ratio(ours, measured, arms[name], measured)
-        ratios.append(f"{ratio_text(middle, (low, high))} over {name}")
+        middle, low, high = ratio(ours, arms[name], measured)
+        ratios.append(f"{ratio_text(middle, low, high)} over {name}")
         outcome = "met" if low >= target else "not met" if high < target else "undecided, as it is inside the interval"
         verdicts.append(f"Ratio of {spelled(target)}, for {plan.arm} over {name} in this {kind}: {outcome}.")
     theirs, faster = (stated_rate(arm, claimed) for arm in claimed.arms)

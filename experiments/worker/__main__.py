@@ -1,20 +1,24 @@
 """A worker's entry point: `python -m gpu_receipts.experiments.worker ORDER RANK`. It always leaves a result."""
 
 import faulthandler
+import json
 import os
 import pickle
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ...optim.errors import Unsupported
 from ..config.errors import InputError, first_line
-from .messages import Order, Result, beside
+from .messages import ANSWERED, Order, Result, beside
 
 OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|MEM_OBJECT_ALLOCATION_FAILURE", re.IGNORECASE
 )
+TAKEN = re.compile(r"busy or unavailable")  # a GPU in exclusive mode admits one process
 
 
 def failure(error: BaseException) -> Result:
@@ -28,39 +32,65 @@ def failure(error: BaseException) -> Result:
         if isinstance(link, Unsupported):
             return Result(status="unsupported", reason=str(link))
         if isinstance(link, MemoryError) or OUT_OF_MEMORY.search(str(link)):
-            return Result(status="oom", reason=". ".join(first_line(link).split(". ")[:2]))
+            reason = ". ".join(first_line(link).split(". ")[:2])
+            return Result(status="oom", reason=reason, crowded=True)
         link = link.__cause__ or link.__context__
-    return Result(status="failed", reason=f"{type(error).__name__}: {first_line(error)}")
+    reason = f"{type(error).__name__}: {first_line(error)}"
+    return Result(status="failed", reason=reason, crowded=bool(TAKEN.search(reason)))
 
 
-def work(path: Path, rank: int) -> Result:
+def results(path: Path, rank: int, requests: Iterator[Any]) -> Iterator[Result]:
+    """One for each request."""
+
     def progress(phase: str) -> None:
         beside(path, rank, "phase").write_text(phase, encoding="utf-8")
 
     progress("importing torch")
+    from ...optim.race import remembering
     from .job import Job
-    from .measure import measure
-    from .reference import run_reference
+    from .measure import Measurement
+    from .reference import run_control, run_reference
 
     order: Order = pickle.loads(path.read_bytes())
     job = Job(order.config, order.name, order.config.arm.get(order.name), order.folder, rank, progress)
-    return run_reference(job) if order.task == "reference" else measure(job, order.runner, order.task != "time")
+    if (first := next(requests)) not in ("check", "start"):
+        yield run_reference(job) if first == "reference" else Result(controls={first: run_control(job, first)})
+        return
+    kept = beside(order.choices or path, rank, "choices")
+    choices = json.loads(kept.read_bytes()) if kept.exists() else {}
+    with remembering(choices):
+        measurement = Measurement(job, order.runner)
+        started = measurement.start(check=first == "check")
+        kept.write_text(json.dumps(choices), encoding="utf-8")
+        measurement.arm.choices = dict(choices)
+        yield started
+        for request in requests:
+            yield measurement.time() if request == "pass" else measurement.finish()
 
 
 def main(path: Path, rank: int) -> None:
+    # The two pipes are moved aside, so that nothing that an arm prints, reads or starts can reach them.
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     faulthandler.enable()
+
+    def leave(result: Result) -> None:
+        partial = beside(path, rank, "result").with_suffix(".partial")
+        partial.write_text(result.model_dump_json(), encoding="utf-8")
+        partial.replace(beside(path, rank, "result"))
+        sys.stdout.flush()
+        sys.stderr.flush()
+
     try:
-        result = work(path, rank)
+        for result in results(path, rank, map(str.strip, requests)):
+            leave(result)
+            replies.write(ANSWERED)
     except Exception as error:
         traceback.print_exc()
-        result = failure(error)
-    partial = beside(path, rank, "result").with_suffix(".partial")
-    partial.write_text(result.model_dump_json(), encoding="utf-8")
-    partial.replace(beside(path, rank, "result"))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # Drivers and process groups can hang or crash while they shut down, and the result is already on disk.
-    os._exit(0 if result.status == "ok" else 1)
+        leave(failure(error))
+        os._exit(1)
+    os._exit(0)  # drivers and process groups can hang or crash while they shut down
 
 
 if __name__ == "__main__":

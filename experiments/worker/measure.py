@@ -1,4 +1,4 @@
-"""One arm in one worker: build it, check its parity, and only then time it."""
+"""One arm in one worker: build it, gather its evidence, time it pass by pass, and check it again."""
 
 import math
 import pkgutil
@@ -7,56 +7,79 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...receipts import stats
-from ...receipts.evidence import Evidence
-from ...receipts.gate.format_1 import judge
+from ...receipts.evidence import Parity
 from ...receipts.schema import Arm
 from ..config.errors import InputError, first_line
 from ..machine.peaks import peak_flops
-from .checks import Training, before_timing, of_all_ranks
+from .checks import Training, after_timing, before_timing, of_all_ranks
 from .job import Job, Subject
-from .messages import Result
+from .messages import Result, Room
+from .meters import room
 from .timing import Timer
 
 
-def measure(job: Job, runner: str, check: bool) -> Result:
-    protocol, build = job.config.protocol, _builder(job, runner)
-    job.progress("building")
-    start = time.perf_counter()
-    subject = build(job)
-    timer = Timer(
-        subject.trainer.synchronize,
-        slowest=lambda seconds: max(subject.gather(seconds)),
-        joules=subject.meter.joules,
-        setup_seconds=time.perf_counter() - start,
-    )
-    training, meter, peak = Training(job, subject.trainer), subject.meter, None
-    arm = Arm(name=job.name, role=job.arm.role, status="ok", device=meter.device.name, features=subject.features)
-    result = Result(arm=arm, devices=[meter.device], drivers=meter.drivers)
-    if check:
-        evidence, peak = before_timing(training, timer, meter)
-        reference = Evidence.model_validate_json((job.folder / "reference.json").read_bytes())
-        arm.parity = judge(of_all_ranks(subject.gather(evidence)), reference, subject.precision)
-        if not arm.parity.passed:
-            arm.status, arm.reason = "parity_failed", "; ".join(arm.parity.failures[:2])
-            return result
-    job.progress("warming up")
-    meter.reset_peak()
-    timer.warm_up(training, max(protocol.warmup_steps - training.steps, 0))
-    subject.confirm()
-    job.progress(f"pass 1 of {protocol.passes}")
-    for sample in timer.passes(training, protocol.passes, protocol.min_pass_s):
-        arm.samples.append(sample)
-        job.progress(f"pass {min(len(arm.samples) + 1, protocol.passes)} of {protocol.passes}")
-        if not math.isfinite(float(training.loss)):
-            raise FloatingPointError(f"the loss is not finite after {training.steps} steps")
-    arm.tokens_per_s, arm.setup_seconds = stats.rate(arm.samples), timer.setup_seconds
-    arm.peak_memory_bytes = max(subject.gather(max(peak or 0, meter.peak_bytes() or 0))) or None
-    arm.device_memory_bytes, arm.energy_joules = meter.memory_bytes, timer.energy_joules
-    arm.peak_flops, arm.utilization_reason = peak_flops(meter.device.name, subject.precision, meter.device.count)
-    result.steps = training.steps
-    arm.details = subject.details()
-    return result
+class Measurement:
+    def __init__(self, job: Job, runner: str) -> None:
+        build = _builder(job, runner)
+        job.progress("building")
+        start = time.perf_counter()
+        self.job, self.subject = job, (subject := build(job))
+        self.training = Training(job, subject.trainer)
+        self.timer = Timer(
+            self._wait,
+            slowest=lambda seconds: max(subject.gather(seconds)),
+            joules=subject.meter.joules,
+            setup_seconds=time.perf_counter() - start,
+        )
+        self.arm = Arm(name=job.name, role=job.arm.role, status="ok", device=subject.meter.device.name)
+        self.arm.features, self.arm.parity = subject.features, Parity(precision=subject.precision)
+        self._peak: int | None = None
+        self._passes = 0
+
+    def start(self, check: bool) -> Result:
+        """With `check`, the row holds the evidence of the first steps, which the harness judges."""
+        subject, meter = self.subject, self.subject.meter
+        if check:
+            evidence, self._peak = before_timing(self.training, self.timer, meter)
+            self.arm.parity = Parity(**dict(of_all_ranks(subject.gather(evidence))), precision=subject.precision)
+        self.job.progress("warming up")
+        meter.reset_peak()
+        self.timer.warm_up(self.training, max(self.job.config.protocol.warmup_steps - self.training.steps, 0))
+        subject.confirm()
+        self.arm.setup_seconds = self.timer.setup_seconds
+        ranks = subject.gather(room(meter))
+        shared = {kind: _of_ranks([one[kind] for one in ranks if kind in one]) for kind in ranks[0]}
+        return Result(arm=self.arm, room=shared, devices=[meter.device], drivers=meter.drivers)
+
+    def time(self) -> Result:
+        self._passes += 1
+        self.job.progress(f"pass {self._passes}")
+        sample = self.timer.one_pass(self.training, self.job.config.protocol.min_pass_s)
+        if not math.isfinite(float(self.training.loss)):
+            raise FloatingPointError(f"the loss is not finite after {self.training.steps} steps")
+        return Result(sample=sample)
+
+    def finish(self) -> Result:
+        """A row with what is known only now."""
+        subject, meter = self.subject, self.subject.meter
+        arm = Arm(name=self.arm.name, role=self.arm.role, status="ok")
+        arm.peak_memory_bytes = max(subject.gather(max(self._peak or 0, meter.peak_bytes() or 0))) or None
+        arm.device_memory_bytes, arm.energy_joules = meter.memory_bytes, self.timer.energy_joules
+        arm.peak_flops, arm.utilization_reason = peak_flops(meter.device.name, subject.precision, meter.device.count)
+        self.job.progress("checking that it still trains")
+        arm.parity = Parity(after=[after_timing(self.training, subject.gather)])
+        arm.details = subject.details()
+        return Result(arm=arm, steps=self.training.steps)
+
+    def _wait(self) -> None:
+        """Work counts until its loss has been read, even where a trainer's own `synchronize` returns too soon."""
+        float(self.training.loss)
+        self.subject.trainer.synchronize()
+
+
+def _of_ranks(rooms: list[Room]) -> Room:
+    """Ranks may share the memory, so what they hold is added up."""
+    return Room(held=sum(one.held for one in rooms), free=min(one.free for one in rooms), total=rooms[0].total)
 
 
 def _builder(job: Job, runner: str) -> Callable[[Job], Subject]:

@@ -1,4 +1,8 @@
-"""The two files that pass between the harness and a training worker."""
+"""What passes between the harness and a training worker.
+
+The worker reads its `Order` once, and then takes one request a line on standard input. For each it leaves a `Result`
+in a file, and says so on standard output.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,34 +10,50 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ...receipts.evidence import Evidence
-from ...receipts.schema import Arm, Device, Model, Status
+from ...receipts.evidence import Evidence, Precision
+from ...receipts.schema import Arm, Device, Model, Sample, Status
 from ..config.settings import TrainingConfig
 
-Task = Literal["reference", "check_and_time", "time"]
+ANSWERED = b"gpu-receipts: answered\n"
+Request = Literal["reference", "check", "start", "pass", "finish"] | Precision
+"""An arm begins with `check`, or in a later process with `start`. A precision asks for the control in it."""
 
 
 @dataclass(frozen=True)
 class Order:
-    task: Task
     config: TrainingConfig[Any]
     name: str
     folder: Path
     runner: str
+    choices: Path | None = None
+    """Beside this, each rank keeps what it chose by racing, for the arm's later processes."""
+
+
+class Room(BaseModel):
+    """One kind of memory, in bytes, once an arm has warmed up."""
+
+    held: int
+    free: int
+    total: int
 
 
 class Result(BaseModel):
     status: Status | Literal["bad_input"] = "ok"
     reason: str | None = None
     timed_out: bool = False
+    crowded: bool = False
+    """Other arms that were alive may have caused this failure."""
     arm: Arm | None = None
+    sample: Sample | None = None
+    room: dict[str, Room] = {}
     steps: int = 0
     """How many batches the arm drew."""
     devices: list[Device] = []
     drivers: dict[str, str] = {}
     reference: Evidence | None = None
+    controls: dict[Precision, Evidence] = {}
     model: Model | None = None
 
 
-def beside(order: Path, rank: int, kind: Literal["result", "phase", "log"]) -> Path:
+def beside(order: Path, rank: int, kind: Literal["result", "phase", "log", "choices"]) -> Path:
     return order.with_suffix(f".{rank}.{kind}")

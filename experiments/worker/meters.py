@@ -4,11 +4,15 @@ import contextlib
 import re
 from pathlib import Path
 
+import psutil
 import torch
 
 from ...optim.errors import Unsupported
 from ...receipts.schema import Device
 from ..machine.environment import cpu
+from .messages import Room
+
+CONTEXT_BYTES = 2**29  # about what CUDA itself takes in each process
 
 
 class Meter:
@@ -76,6 +80,22 @@ class ReplayMeter(CudaMeter):
         )
         # A graph recorded later would count twice, and no peak exceeds what torch had reserved.
         return min(super().peak_bytes() + idle, torch.cuda.max_memory_reserved(self._device))
+
+
+def room(meter: Meter) -> dict[str, Room]:
+    """What this process holds of the host's memory and of its device's, and what is left."""
+    host = psutil.virtual_memory()
+    total = host.total
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, unless it reads "max"
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    held = max(Meter.peak_bytes(meter) or 0, psutil.Process().memory_info().rss)
+    found = {"host memory": Room(held=held, free=host.available, total=total)}
+    if meter.device.type != "cpu" and torch.cuda.is_initialized():
+        free, total = torch.cuda.mem_get_info()
+        found[meter.device.name] = Room(held=torch.cuda.memory_reserved() + CONTEXT_BYTES, free=free, total=total)
+    elif meter.device.type != "cpu" and (total := meter.device.memory_bytes or 0):
+        found[meter.device.name] = Room(held=meter.peak_bytes() or 0, free=total, total=total)
+    return found
 
 
 def meter_for(device: torch.device) -> Meter:

@@ -20,6 +20,7 @@ class Timer:
     setup_seconds: float = 0.0
     energy_joules: float | None = field(default=None, init=False)
     _step_seconds: float = field(default=math.inf, init=False)
+    _timing: bool = field(default=False, init=False)
 
     @contextmanager
     def setup(self) -> Iterator[None]:
@@ -33,21 +34,22 @@ class Timer:
             self._step_seconds = self._run(step, 1).seconds
             self.setup_seconds += self._step_seconds
 
-    def passes(self, step: Callable[[], int], count: int, min_seconds: float) -> Iterator[Sample]:
-        """`step` trains on a fresh batch and returns its real tokens. Every pass has the same number of steps."""
-        steps = max(math.ceil(min_seconds / self._step_seconds), 1)
+    def one_pass(self, step: Callable[[], int], min_seconds: float) -> Sample:
+        """`step` trains on a fresh batch and returns its real tokens.
+
+        The length follows the quickest pass so far, so that a slow spell does not leave one arm with shorter passes.
+        """
         while True:
-            before = self.joules()
-            first = self._run(step, steps)
-            if first.seconds >= 0.8 * min_seconds:
+            steps, before = max(math.ceil(min_seconds / self._step_seconds), 1), self.joules()
+            sample = self._run(step, steps)
+            self._step_seconds = min(self._step_seconds, sample.seconds / steps)
+            # Steps may get faster after warm-up, which leaves the first pass too short to time well.
+            if self._timing or sample.seconds >= 0.8 * min_seconds:
                 break
-            # Steps got faster after warm-up, which leaves this pass too short to time well.
-            steps = math.ceil(steps * min_seconds / first.seconds)
-        yield first
-        for _ in range(count - 1):
-            yield self._run(step, steps)
-        after = self.joules()
-        self.energy_joules = after - before if before is not None and after is not None and after > before else None
+        self._timing, after = True, self.joules()
+        if before is not None and after is not None and after > before:
+            self.energy_joules = (self.energy_joules or 0.0) + after - before
+        return sample
 
     def _run(self, step: Callable[[], int], steps: int) -> Sample:
         self.synchronize()
@@ -55,4 +57,4 @@ class Timer:
         start = self.clock()
         tokens = sum(step() for _ in range(steps))
         self.synchronize()
-        return Sample(tokens=tokens, seconds=max(self.slowest(self.clock() - start), 1e-9))
+        return Sample(tokens=tokens, steps=steps, seconds=max(self.slowest(self.clock() - start), 1e-9))

@@ -75,16 +75,3 @@ def possible_plans(schedules: tuple[Schedule, ...], ranks: int, layers: int, mic
     if not plans:
         raise reasons[0]
     return plans
-
-
-def ideal_bubble(schedule: Schedule, ranks: int, micro_batches: int) -> tuple[float, str]:
-    """The idle share of a step with p equal ranks, m micro-batches and free transfers, and its formula."""
-    p, m = ranks, micro_batches
-    if schedule == "sequential":
-        return (p - 1) / p, "(p - 1) / p"
-    if schedule == "interleaved":
-        return (p - 1) / (2 * m + p - 1), "(p - 1) / (2m + p - 1)"
-    if schedule == "zero-bubble":
-        # Ranks meet at every step to clip, so the last one still waits p - 1 tasks for its first, of 6m equal ones.
-        return (p - 1) / (6 * m + p - 1), "(p - 1) / (6m + p - 1)"
-    return (p - 1) / (m + p - 1), "(p - 1) / (m + p - 1)"

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..compare import stated_rate
-from ..derive import ranked
+from ..families.hybrid import HybridDetails
+from ..families.pipeline_details import PipelineDetails
 from ..ranking import by_workload
 from ..schema import Arm, Receipt
 from ..table import RATES, rate_text, ratio_text, speedup_text
 from .charts import CYCLE, Bar, Bars, Box, Chart, Key, Lanes, Lines, Series
-from .details import Bubble, Event, MemorySweep, Scaling, Split, Timeline, read
 
 KINDS = {"forward": "c0", "backward": "c1", "weights": "c2", "optimizer": "c3", "transfer": "c4"}
 MAX_SERIES = 16
@@ -20,7 +20,7 @@ def of_receipt(receipt: Receipt) -> list[Chart]:
     made = [ladder(receipt)] if any(arm.rate for arm in receipt.arms) else []
     made += [*losses(receipt), _memory(receipt), _activations(receipt), _gaps(receipt), _budget(receipt)]
     made += [*_claim(receipt), *(chart for arm in receipt.arms for chart in (*_split(arm), *_scaling(arm)))]
-    made.append(timelines([(arm, found.events) for arm in receipt.arms if (found := read(Timeline, arm, "timeline"))]))
+    made.append(timelines(receipt))
     return [chart for chart in made if chart.rows]
 
 
@@ -31,9 +31,9 @@ def ladder(receipt: Receipt) -> Chart:
         interval = []
         if arm.speedup_interval and arm.rate and arm.speedup and arm.verdict != "baseline":
             interval = [end * arm.rate / arm.speedup for end in arm.speedup_interval]
-        tie = "no difference" * (arm.verdict == "no difference")
+        tie = arm.verdict if arm.verdict in ("no difference", "inconclusive") else None
         label = " · ".join(filter(None, [stated_rate(arm, receipt), speedup_text(arm), tie])) or "not timed"
-        role = arm.role if ranked(arm) or not arm.samples else "unranked"
+        role = arm.role if arm.ranked or not arm.samples else "unranked"
         rows.append(Bar(arm.name, arm.rate, label, receipt.evidence, role, interval))
     key = dict.fromkeys((row.colour, row.colour, False) for row in rows if row.value and row.evidence == "measured")
     caption = "A whisker is the interval of the speed-up." * any(row.interval for row in rows)
@@ -70,8 +70,8 @@ def _memory(receipt: Receipt) -> Chart:
 def _activations(receipt: Receipt) -> Chart:
     series = []
     for at, arm in enumerate(receipt.arms):
-        if sweep := read(MemorySweep, arm, "memory_sweep"):
-            held = [(row.micro_batches, row.peak_activation_bytes) for row in sweep.root]
+        if sweep := PipelineDetails.of(arm).memory_sweep:
+            held = [(row.micro_batches, row.peak_activation_bytes) for row in sweep]
             series.append(Series(_key(at, arm.name), [(count, max(ranks) / 2**20) for count, ranks in held if ranks]))
     return Lines("Activations on the fullest rank, MiB", receipt.evidence, series, x_title="micro-batches")
 
@@ -102,18 +102,18 @@ def _claim(receipt: Receipt) -> Iterator[Chart]:
 
 
 def _split(arm: Arm) -> Iterator[Chart]:
-    if split := read(Split, arm, "share_of_flops"):
+    facts = HybridDetails.of(arm)
+    if split := facts.share_of_flops:
         sides = [("OpenCL device", split.opencl, "c0"), ("CPU", max(split.cpu, 0.0), "c1")]
         rows = [Bar(name, share, f"{share:.0%}", colour=colour) for name, share, colour in sides]
-        yield Bars(f"{arm.name}: share of a step's FLOPs", "measured", rows, str(arm.details.get("verdict") or ""))
-        if isinstance(seconds := arm.details.get("seconds_per_step"), dict):
-            times = {name: value for name, value in seconds.items() if isinstance(value, float) and 0 <= value < 1e30}
+        yield Bars(f"{arm.name}: share of a step's FLOPs", "measured", rows, facts.verdict)
+        if times := {name: value for name, value in facts.seconds_per_step.items() if value is not None}:
             rows = [Bar(name.replace("_", " "), value, f"{value * 1000:,.1f} ms") for name, value in times.items()]
             yield Bars(f"{arm.name}: time of a step", "measured", rows)
 
 
 def _scaling(arm: Arm) -> Iterator[Chart]:
-    if scaling := read(Scaling, arm, "projection"):
+    if scaling := PipelineDetails.of(arm).projection:
         rows = []
         for row in scaling.rows:
             label = f"{rate_text(row.tokens_per_s)} · {ratio_text(row.speedup)} · projected"
@@ -123,19 +123,21 @@ def _scaling(arm: Arm) -> Iterator[Chart]:
         yield Bars(f"{arm.name} on more devices, tokens/s", "projected", rows, scaling.formula, wide=True)
 
 
-def timelines(traced: Sequence[tuple[Arm, Sequence[Event]]]) -> Chart:
+def timelines(receipt: Receipt) -> Chart:
     """A heading for each arm, and under it a lane for each rank."""
     rows: list[tuple[str, list[Box]]] = []
-    for arm, events in traced:
+    typed = ((arm, PipelineDetails.of(arm)) for arm in receipt.arms)
+    traced = [(arm, facts, facts.timeline.events) for arm, facts in typed if facts.timeline]
+    for arm, facts, events in traced:
         lanes: dict[int, list[Box]] = {}
         for rank, kind, _, batch, start, end in events:
             lanes.setdefault(rank, []).append((1000 * start, 1000 * end, KINDS.get(kind, "ink"), (batch or 0) % 2 == 1))
         plan = "".join(f"{key} {arm.details[key]}, " for key in ("schedule", "partition") if key in arm.details)
         heading = f"{arm.name}: {plan}{1000 * max((event[-1] for event in events), default=0):,.0f} ms"
-        if idle := read(Bubble, arm, "bubble"):
+        if idle := facts.bubble:
             heading += f", {idle.measured:.0%} idle" + ("" if idle.ideal is None else f" (ideal {idle.ideal:.0%})")
         rows += [(heading, []), *((f"rank {rank}", lanes[rank]) for rank in sorted(lanes))]
-    kinds = {event[1] for _, events in traced for event in events}
+    kinds = {event[1] for _, _, events in traced for event in events}
     key = [(kind, colour, False) for kind, colour in KINDS.items() if kind in kinds]
     caption = "One traced step of each arm. Gaps are idle time. Micro-batches alternate in shade."
     return Lanes("Pipeline timelines", "measured", rows, caption, "milliseconds of one step", key, wide=True)
@@ -152,7 +154,7 @@ def of_sweep(jobs: Sequence[Receipt]) -> list[Chart]:
             if receipt.unit == unit and key in varied:
                 place = places.setdefault(varied[key], len(places))
                 rest = [f"{other}={value}" for other, value in varied.items() if other != key]
-                for arm in filter(ranked, receipt.arms):
+                for arm in receipt.ranked:
                     found.setdefault(" ".join([arm.name, *rest]), []).append((place, arm))
         series = []
         for at, (name, arms) in enumerate(itertools.islice(found.items(), MAX_SERIES)):

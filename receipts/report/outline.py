@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import table
+from ..families import family_of
 from ..ranking import by_workload, job_label
 from ..schema import Receipt
 from ..verify import remarks
@@ -43,20 +44,7 @@ def unfinished(name: str, receipts: Sequence[Receipt]) -> list[str]:
 def workload_title(receipt: Receipt) -> str:
     if receipt.evidence != "measured":
         return f"{receipt.id}, as {receipt.evidence}"
-    model, workload, arms = (receipt.config.get(key) for key in ("model", "workload", "arm"))
-    parts = []
-    if isinstance(model, dict):
-        parts.append(str(model.get("name") or model.get("source")))
-    if isinstance(workload, dict):
-        parts.append(f"{workload.get('batch_size')} x {workload.get('seq_len')} tokens a step")
-    if receipt.family == "command" and isinstance(arms, dict) and receipt.arms:
-        arm = arms.get((receipt.baseline or receipt.arms[0]).name)
-        if isinstance(arm, dict) and isinstance(argv := arm.get("argv"), list):
-            parts.append(" ".join(str(word).rpartition("/")[2] for word in argv[:2] if word != "{python}"))
-    elif receipt.data:
-        data = receipt.data
-        parts.append("built-in data" if data.source == "builtin" else f"{data.source} data {data.sha256[:8]}")
-    return f"{receipt.family}: {', '.join(parts)}"[:200]
+    return f"{receipt.family}: {', '.join(family_of(receipt).title(receipt))}"[:200]
 
 
 def subtitle(receipt: Receipt) -> str:

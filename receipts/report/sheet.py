@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import table
+from ..families.pipeline_details import PipelineDetails
 from ..ranking import job_label
 from ..schema import Receipt, Stream
 from . import outline
-from .details import Scaling, read
 
 OF_THE_ARM = ["role", "status", "tokens_per_s", "rtfx", "speedup", "verdict", "unchecked", "clock", "setup_seconds"]
 OF_THE_ARM += ["peak_memory_bytes", "utilization", "energy_joules", "reason"]
@@ -47,7 +47,7 @@ def _rows(receipt: Receipt, workload: int) -> Iterator[dict[str, Any]]:
         if run := arm.projection:
             what = f"{run.formula}, for {run.tokens} tokens"
             yield projected | {"projection": what, "projected_seconds": run.seconds, "speedup": run.speedup}
-        scaling = read(Scaling, arm, "projection")
+        scaling = PipelineDetails.of(arm).projection
         for more in scaling.rows if scaling else ():
             yield projected | {"projection": more.name, "tokens_per_s": more.tokens_per_s, "speedup": more.speedup}
     if (claim := receipt.claim) and claim.of != "throughput":

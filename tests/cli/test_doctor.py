@@ -3,9 +3,13 @@ import sys
 import pytest
 import torch
 
-from gpu_receipts.experiments.cli import doctor, probe
+from gpu_receipts.experiments import native, pipeline
+from gpu_receipts.experiments.cli import doctor
+from gpu_receipts.experiments.cli.doctor import every_arm
 from gpu_receipts.experiments.cli.listing import options
-from gpu_receipts.experiments.cli.probe import Findings, Found, every_arm
+from gpu_receipts.experiments.harness import asking
+from gpu_receipts.experiments.machine import drivers
+from gpu_receipts.experiments.machine.drivers import Findings, Found
 from gpu_receipts.receipts import table
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -21,7 +25,12 @@ def examine(call, monkeypatch):
     def examine(**findings):
         tables = []
         monkeypatch.setattr(doctor, "WATCH_SECONDS", 0)
-        monkeypatch.setattr(doctor, "probe", lambda topic: findings.get(topic, Findings(arms={"any": None})))
+
+        def probe(function, *config):
+            return findings.get(config[0].family if config else function.__name__, Findings(arms={"any": None}))
+
+        for module in (doctor, native, pipeline):
+            monkeypatch.setattr(module, "probe", probe)
         monkeypatch.setattr(doctor, "grid", lambda headings, rows: tables.append(rows) or table.grid(headings, rows))
         done = call("doctor")
         assert done.status == 0
@@ -31,8 +40,8 @@ def examine(call, monkeypatch):
 
 
 def test_an_amd_laptop_gets_its_device_and_a_fix_for_each_arm_that_cannot_run(examine):
-    native = Findings(arms={"eager": None, "graph": "a CUDA graph needs a CUDA GPU, and the device is the CPU"})
-    out, fates = examine(cuda=NO_CUDA, opencl=Findings(devices=[RADEON]), native=native)
+    arms = Findings(arms={"eager": None, "graph": "a CUDA graph needs a CUDA GPU"}, need_cuda=["graph"])
+    out, fates = examine(cuda=NO_CUDA, opencl=Findings(devices=[RADEON]), native=arms)
     assert "gfx1036" in out
     assert fates["hybrid", "opencl"] == fates["native", "eager"] == "can run"
     assert fates["hybrid", "torch-cuda"] == fates["native", "graph"]
@@ -46,28 +55,28 @@ def test_a_broken_driver_takes_only_its_own_arms_with_it(examine):
 
 
 def test_the_real_opencl_devices_are_found_with_their_limits():
-    found = probe.probe("opencl")
+    found = asking.probe(drivers.opencl)
     assert found.problem is None
     assert all("work-groups to" in device.limits for device in found.devices)
     assert "cpu" in [device.kind for device in found.devices]
 
 
 def test_a_driver_that_hangs_is_reported(monkeypatch):
-    monkeypatch.setattr(probe, "TIMEOUT_SECONDS", 0)
-    assert "hung" in probe.probe("cuda").problem
+    monkeypatch.setattr(asking, "PROBE_SECONDS", 0)
+    assert "hung" in asking.probe(drivers.cuda).problem
 
 
 def test_every_native_arm_is_judged():
-    found = probe._native().arms
+    found = native.check_arms(every_arm("native")).arms
     assert list(found) == every_arm("native").arms
     assert (found["eager"], found["tuned"]) == (None, None)
-    assert (found["graph"] is None) == torch.cuda.is_available() == bool(probe._cuda().devices)
+    assert (found["graph"] is None) == torch.cuda.is_available() == bool(drivers.cuda().devices)
 
 
 def test_a_missing_package_gets_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {1000, 1001})
-    found = probe._pipeline().arms
+    found = pipeline.check_arms(every_arm("pipeline")).arms
     assert (found["single"], found["1f1b"]) == (None, None)
     assert "pip install" in found["deepspeed"]
 

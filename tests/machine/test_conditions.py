@@ -115,7 +115,9 @@ def test_claims_queue_in_order_and_only_for_a_device_that_they_share():
 
 
 def test_a_killed_experiments_claim_lapses():
-    code = "from gpu_receipts.experiments.claims import Claim; Claim({'a'}).__enter__().start(); print(); input()"
+    code = (
+        "from gpu_receipts.experiments.machine.claims import Claim; Claim({'a'}).__enter__().start(); print(); input()"
+    )
     with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with Claim({"a"}) as mine:

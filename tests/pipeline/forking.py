@@ -23,13 +23,15 @@ PRELOADED = [
 ]
 
 
-def _become(module, arguments, variables, log):
+def _become(module, arguments, variables, log, pipes):
     os.setsid()
     os.environ.clear()
     os.environ.update(variables)
     with open(log, "wb") as file:  # noqa: PTH123
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    for number, pipe in enumerate(pipes):
+        os.dup2(pipe.fileno(), number)
     sys.argv = [module, *arguments]
     runpy.run_module(module, run_name="__main__")
 
@@ -37,8 +39,15 @@ def _become(module, arguments, variables, log):
 class Forked:
     """As much of `Popen` as a Supervisor uses."""
 
-    def __init__(self, context, argv, variables, log):
-        self._process = context.Process(target=_become, args=(argv[3], argv[4:], variables, log))
+    def __init__(self, context, argv, options):
+        self.stdin = self.stdout = None
+        pipes, log = [], options["stdout"]
+        if options["stdin"] == subprocess.PIPE:
+            (requests, to_worker), (from_worker, replies) = context.Pipe(False), context.Pipe(False)
+            self.stdin = os.fdopen(os.dup(to_worker.fileno()), "wb")
+            self.stdout = os.fdopen(os.dup(from_worker.fileno()), "rb")
+            pipes, log = [requests, replies], options["stderr"]
+        self._process = context.Process(target=_become, args=(argv[3], argv[4:], options["env"], log.name, pipes))
         self._process.start()
         self.pid, self.wait = self._process.pid, self._process.join
 
@@ -54,7 +63,7 @@ def forking(context):
     def start(argv, **options):
         if argv[1:3] != ["-P", "-m"]:
             return subprocess.Popen(argv, **options)
-        return Forked(context, argv, options["env"], options["stdout"].name)
+        return Forked(context, argv, options)
 
     return SimpleNamespace(**vars(subprocess) | {"Popen": start})
 

@@ -17,11 +17,12 @@ from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
 from gpu_receipts.optim import Unsupported
 from gpu_receipts.optim.pipeline.link import Link
 from gpu_receipts.optim.pipeline.order import most_in_flight, task_order
-from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan, ideal_bubble, require_micro_batches
+from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan, require_micro_batches
 from gpu_receipts.optim.pipeline.planning.balance import balance, step_seconds
 from gpu_receipts.optim.pipeline.planning.costs import Cost, Costs
 from gpu_receipts.optim.pipeline.planning.tune import short_list, winner
 from gpu_receipts.optim.pipeline.tracing.timeline import Span, busy_seconds, with_transfers
+from gpu_receipts.receipts.families.pipeline import ideal_bubble
 
 FREE = Link(float("inf"), 0.0)
 LAYER = Cost(forward=1, backward=2, inputs=1, weights=1)

@@ -8,10 +8,10 @@ from jobs_in_process import prepared_job
 from simulation import SMALL, arm, receipt, receipts, resealed, saved
 
 from gpu_receipts.experiments.cli.listing import options
-from gpu_receipts.experiments.cli.probe import Findings, Found
 from gpu_receipts.experiments.config.errors import InputError
 from gpu_receipts.experiments.families import compose
-from gpu_receipts.experiments.hybrid import device_name
+from gpu_receipts.experiments.hybrid import bench as hybrid_bench
+from gpu_receipts.experiments.machine.drivers import Findings, Found
 from gpu_receipts.experiments.reproduce import stand_ins
 from gpu_receipts.experiments.reproduce.replay import as_stored, config_of
 from gpu_receipts.receipts import store
@@ -300,7 +300,7 @@ def test_without_the_gpu_a_claim_gets_a_labelled_rehearsal(call, workers, monkey
 )
 def test_with_a_gpu_a_claim_gets_its_stand_in(call, workers, monkeypatch, claim, gpus, model, hardware):
     offer(monkeypatch, *gpus)
-    monkeypatch.setattr(device_name, "require_known", lambda *_: None)  # the offered GPUs have no driver here
+    monkeypatch.setattr(hybrid_bench, "ask", lambda *_, **limit: None)  # the offered GPUs have no driver here
     workers.device = Device(type="gpu", name=gpus[-1])
     done = call("reproduce", claim, *SMALL[1:])
     (new,) = receipts()

@@ -9,6 +9,7 @@ import pytest
 import submitit
 from simulation import SMALL, receipts
 
+from gpu_receipts.experiments.cli.measuring import conduct
 from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.sweep.launch import Task
 from gpu_receipts.receipts.schema import SweepJob
@@ -74,5 +75,5 @@ def test_slurm_gets_a_job_for_each_combination_and_none_when_all_are_finished(ca
 @pytest.mark.usefixtures("workers")
 def test_a_job_that_was_queued_twice_is_measured_once():
     config = compose([*SMALL, "arms=[eager]"]).model_dump(mode="json")
-    task = Task(config, SweepJob(id="sweep-1", job=0, values={}), queued=True)
+    task = Task(conduct, config, SweepJob(id="sweep-1", job=0, values={}), queued=True)
     assert (task(None), task(None), len(receipts())) == (None, None, 1)

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from gpu_receipts.experiments.config.settings import Tracker
-from gpu_receipts.experiments.harness.processes import Ending
+from gpu_receipts.experiments.harness.asking import NoAnswer
 from gpu_receipts.experiments.tracking import track as tracking
 from gpu_receipts.experiments.tracking import trackers
 from gpu_receipts.receipts.schema import SweepJob
@@ -56,12 +56,15 @@ def asked(monkeypatch, tmp_path):
 def here(monkeypatch):
     """The tracker's side runs in this process, which has imported torch already."""
 
-    def attempt(supervisor, tracker, path, note):
-        status = trackers.main(tracker, path, note)
-        wandb.teardown()
-        return Ending(0, status) if status else None
+    def ask(function, *arguments, **limits):
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise NoAnswer(str(error)) from error
+        finally:
+            wandb.teardown()
 
-    monkeypatch.setattr(tracking, "_attempt", attempt)
+    monkeypatch.setattr(tracking, "ask", ask)
     AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)

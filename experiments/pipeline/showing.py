@@ -1,4 +1,4 @@
-"""The receipt's timelines as files beside it: one picture of all arms, and a Perfetto trace for each."""
+"""What a pipeline run shows beside its table: each arm's gains, a picture of the timelines, and Perfetto traces."""
 
 import json
 import re
@@ -6,12 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from ...optim.pipeline.tracing.timeline import Span
+from ...receipts.families.pipeline_details import Gain, PipelineDetails
 from ...receipts.schema import Arm, Receipt
 from ...receipts.table import printable
 
 
+def summary(receipt: Receipt) -> list[str]:
+    lines = []
+    for arm in receipt.arms:
+        facts = PipelineDetails.of(arm)
+        parts = [_gain(gain, arm.name) for gain in facts.gains]
+        if bubble := facts.bubble:
+            parts.insert(0, f"idle {bubble.measured:.0%} of a step (ideal {bubble.ideal or 0:.0%})")
+        if parts:
+            lines.append(f"{arm.name}: {'; '.join(parts)}")
+        rows = [row for row in facts.projection.rows if row.speedup] if facts.projection else []
+        for devices in dict.fromkeys(row.devices for row in rows):
+            best = max((row for row in rows if row.devices == devices), key=lambda row: row.tokens_per_s)
+            lines.append(
+                f"{arm.name}, projected to {devices} devices: {best.tokens_per_s:,.0f} tokens/s "
+                f"({best.speedup:.2f}x) with {best.schedule} and layers {best.partition}"
+            )
+    return lines
+
+
+def _gain(gain: Gain, name: str) -> str:
+    cause = f"over {gain.over}" + f" from {gain.factor}" * (gain.factor != "total")
+    if gain.arm != name:
+        cause = f"from kernels ({gain.arm} over {gain.over})"
+    return f"{gain.ratio:.2f}x {cause}" + f" ({gain.verdict})" * (gain.verdict not in ("faster", "slower"))
+
+
 def write_timelines(receipt: Receipt, folder: Path) -> list[Path]:
-    arms = [arm for arm in receipt.arms if "timeline" in arm.details]
+    arms = [arm for arm in receipt.arms if PipelineDetails.of(arm).timeline]
     paths = []
     for number, arm in enumerate(arms):
         name = arm.name if re.fullmatch(r"[\w-]{1,60}", arm.name) else f"arm.{number}"
@@ -20,7 +47,7 @@ def write_timelines(receipt: Receipt, folder: Path) -> list[Path]:
     if arms:
         from ...receipts.report import figures, render  # Matplotlib takes most of a second to import
 
-        lanes = figures.timelines([(arm, _spans(arm)) for arm in arms])
+        lanes = figures.timelines(receipt)
         lanes.title = f"{lanes.title}, measured on {printable(arms[0].device)}"
         paths.append(folder / f"{receipt.id}-timeline.png")
         paths[-1].write_bytes(render.picture([lanes], "png"))

@@ -1,0 +1,107 @@
+"""The type of a pipeline arm's `details`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..records import Count, Positive, Seconds
+from ..schema import Verdict
+from .base import Part, TrainingDetails
+
+MAX_EVENTS = 20_000
+Event = tuple[Count, str, Count | None, Count | None, Seconds, Seconds]  # rank, kind, stage, micro-batch, start, end
+Factor = Literal["schedule", "kernels", "total"]
+
+
+class Link(Part):
+    bytes_per_s: Positive
+    latency_s: Seconds
+
+
+class Stage(Part):
+    rank: Count
+    device: str
+    layers: list[list[Count]]
+    parameters: Count
+    peak_memory_bytes: Count | None
+    peak_activation_bytes: Count | None
+    busy_seconds: float | None = None
+    idle_seconds: float | None = None
+
+
+class Timeline(Part):
+    seconds: Positive
+    events: Annotated[list[Event], Field(max_length=MAX_EVENTS)]
+
+
+class Bubble(Part):
+    measured: float
+    ideal: float | None = None
+
+
+class Held(Part):
+    micro_batches: Count
+    peak_activation_bytes: list[Count] = []
+    """Of each rank."""
+
+
+class Trial(Part):
+    schedule: str
+    partition: list[Count]
+    predicted_seconds: Seconds
+    step_seconds: list[Seconds]
+
+
+class Gain(Part):
+    factor: Factor
+    arm: str
+    over: str
+    ratio: float
+    interval: list[float]
+    verdict: Verdict
+
+
+class Step(Part):
+    devices: Count
+    schedule: str
+    partition: list[Count] = []
+    balanced: bool = False
+    step_seconds: Positive | None = None
+    tokens_per_s: Positive
+    speedup: Positive | None = None
+    measured_tokens_per_s: Positive | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.schedule} on {self.devices} devices" + ", balanced" * self.balanced
+
+
+class Inputs(Part):
+    micro_batch: Count
+    tokens_per_step: Count
+
+
+class Scaling(Part):
+    formula: str
+    inputs: Inputs | None = None
+    rows: list[Step]
+
+
+class PipelineDetails(TrainingDetails):
+    engine: str | None = None
+    backend: str | None = None
+    ranks: Count | None = None
+    machines: Count | None = None
+    shared_device: bool = False
+    link: Link | None = None
+    schedule: str | None = None
+    partition: list[Count] | None = None
+    micro_batches: Count | None = None
+    search: list[Trial] = []
+    stages: list[Stage] = []
+    timeline: Timeline | None = None
+    bubble: Bubble | None = None
+    memory_sweep: list[Held] = []
+    gains: list[Gain] = []
+    projection: Scaling | None = None
+    no_projection: str | None = None
