@@ -158,7 +158,7 @@ class Workload(Section):
     betas: Annotated[list[Beta], Field(min_length=2, max_length=2)]
     eps: Positive
     weight_decay: Annotated[float, Field(ge=0)]
-    max_grad_norm: Positive
+    max_grad_norm: Annotated[float, Field(ge=0)]  # 0 means no clipping
 
     @property
     def tokens_per_step(self) -> int:

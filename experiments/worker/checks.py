@@ -6,12 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from ...optim.trainer import Trainer
-from ...receipts.evidence import After, Evidence, Sketches
+from ...receipts.evidence import After, Evidence, Sketches, StepProbe
 from ...receipts.gate.format_1 import GATED_STEPS
-from .evidence import number, probe_optimizer, probe_sequences, sketches
+from .evidence import gradients_of, number, probe_optimizer, probe_sequences, sketches
 from .job import Job
 from .meters import Meter
+from .movement import worst, worst_movement
+from .probes import probe_after, probe_step
 from .timing import Timer
+
+# A step may change its ways once it is warm, as a graph captured late does. The last checks come after this many.
+WARM_STEPS = 12
 
 
 class Training:
@@ -21,6 +26,8 @@ class Training:
         self.job, self.trainer = job, trainer
         self.steps = 0
         self.loss: Tensor | float = 0.0
+        self.restarted = 0
+        """How many of the steps came before the trainer was last reset."""
 
     def __call__(self) -> int:
         batch = self.job.batch(self.steps)
@@ -30,22 +37,37 @@ class Training:
 
 
 def before_timing(training: Training, timer: Timer, meter: Meter) -> tuple[Evidence, int | None]:
-    """The evidence, and the peak memory of its training steps. Those steps count as set-up, and sketching does not."""
+    """An arm's evidence, and the peak memory of its training steps. Leaves the trainer at the initial weights."""
+    evidence, peak = first_steps(training, timer, meter)
+    training.job.progress("checking the step against its parts")
+    evidence.step = probe_step(training.job, training.trainer, evidence)
+    training.restarted = training.steps
+    return evidence, peak
+
+
+def first_steps(training: Training, timer: Timer, meter: Meter, control: bool = False) -> tuple[Evidence, int | None]:
+    """What is compared with the reference. The steps count as set-up, and sketching does not.
+
+    A `control` leaves out what has a fixed limit.
+    """
     job, trainer = training.job, training.trainer
     job.progress("first gradients, with any compiling")
     with timer.setup():
-        gradients = trainer.gradients(job.batch(0))
+        gradients = gradients_of(trainer, job.batch(0))
     evidence = Evidence(gradients=sketches(gradients))
     del gradients
-    job.progress("checking the optimizer")
-    evidence.optimizer = probe_optimizer(trainer, job.weights, job.config.workload.max_grad_norm)
-    meter.reset_peak()  # before this pass, in which a compiler may record its graphs: their replays allocate nothing
-    job.progress("checking that every sequence counts")
-    with timer.setup():
-        evidence.sequences = probe_sequences(trainer, job.batch(0), job.head, job.weights.shapes[job.head][0])
     steps, peak = job.config.protocol.parity_steps, None
+    if control:
+        steps = min(steps, GATED_STEPS)
+    else:
+        job.progress("checking the optimizer")
+        evidence.optimizer = probe_optimizer(trainer, job.weights, job.config.workload.max_grad_norm)
+        meter.reset_peak()  # before this pass, in which a compiler may record graphs: their replays allocate nothing
+        job.progress("checking that every sequence counts")
+        with timer.setup():
+            evidence.sequences = probe_sequences(trainer, job.batch(0), job.head, job.weights.shapes[job.head][0])
     for step in range(steps):
-        job.progress(f"parity step {step + 1} of {steps}")
+        job.progress(f"{'control' if control else 'parity'} step {step + 1} of {steps}")
         timer.warm_up(training, 1)
         evidence.losses.append(number(float(training.loss)))
         if step + 1 == min(steps, GATED_STEPS):
@@ -55,7 +77,20 @@ def before_timing(training: Training, timer: Timer, meter: Meter) -> tuple[Evide
 
 
 def after_timing(training: Training, gather: Callable[[Any], list[Any]]) -> After:
-    return After()
+    """The whole arm's record. Every rank calls this after its last pass, with no reset between."""
+    job, trainer = training.job, training.trainer
+    job.progress("checking the step again")
+    rest = Training(job, trainer)  # these steps are no part of the run's count
+    rest.steps = training.steps
+    while rest.steps < training.restarted + WARM_STEPS:
+        rest()
+    ranks: list[After] = gather(probe_after(job, trainer, rest.steps))
+    return After(
+        losses=ranks[-1].losses,
+        still=worst([rank.still for rank in ranks]),
+        rate=worst_movement([rank.rate for rank in ranks]),
+        gradient=worst_movement([rank.gradient for rank in ranks]),
+    )
 
 
 def of_all_ranks(ranks: list[Evidence]) -> Evidence:
@@ -66,4 +101,13 @@ def of_all_ranks(ranks: list[Evidence]) -> Evidence:
         for rank, evidence in enumerate(ranks):
             for name, sketch in getattr(evidence, kind).items():
                 merged[name if merged.get(name, sketch) == sketch else f"{name}@{rank}"] = sketch
+    if probes := [rank.step for rank in ranks if rank.step]:
+        whole.step = StepProbe(
+            coasting=worst_movement([probe.coasting for probe in probes]),
+            coasted=probes[-1].coasted,
+            decay=worst([probe.decay for probe in probes]),
+            still=worst([probe.still for probe in probes]),
+            clipped=worst_movement([probe.clipped for probe in probes]),
+            following=worst_movement([probe.following for probe in probes]),
+        )
     return whole

@@ -29,9 +29,9 @@ PROBE_LR = 1.0
 MOST_MARKS = 4096
 
 
-def number(value: float) -> float | None:
-    """Eight significant digits, or None where the value is not finite."""
-    return float(f"{value:.8g}") if math.isfinite(value) and abs(value) < 1e38 else None
+def number(value: float, digits: int = 8) -> float | None:
+    """Rounded to these significant digits, or None where the value is not finite."""
+    return float(f"{value:.{digits}g}") if math.isfinite(value) and abs(value) < 1e38 else None
 
 
 def _signs(count: int, projections: int, key: int) -> Tensor:
@@ -112,12 +112,16 @@ def fixed_gradients(shapes: Mapping[str, tuple[int, ...]], norm: float, key: int
     return LazyTensors(shapes, make)
 
 
-def probe_sequences(trainer: Trainer, batch: Batch, head: str, vocab: int) -> list[float | None]:
-    """Show that every sequence is trained to its end, and once. Empty on a rank without the output layer.
+def gradients_of(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
+    """Without the tensors that got none, such as an expert that no token chose."""
+    return {name: gradient for name, gradient in trainer.gradients(batch).items() if gradient is not None}
 
-    Sequences of real text have such similar gradients that half of them can go missing within bf16's tolerance. Here
-    each keeps only its last target, changed to a rare token of its own, whose row in the output layer's gradient then
-    depends on that sequence alone.
+
+def marked(batch: Batch, vocab: int) -> tuple[Batch, Tensor]:
+    """The batch with only each sequence's last target, changed to a rare token of its own, and those tokens.
+
+    Sequences of real text have such similar gradients that half of them can go missing within bf16's tolerance. A
+    mark's row in the output layer's gradient depends on its sequence alone.
     """
     rows = (batch.targets != IGNORE).any(1).nonzero().squeeze(1)
     last = ((batch.targets[rows] != IGNORE) * torch.arange(batch.ids.shape[1])).argmax(1)
@@ -125,7 +129,13 @@ def probe_sequences(trainer: Trainer, batch: Batch, head: str, vocab: int) -> li
     marks = vocab - 1 - rarest[: min(len(rows), vocab // 2, MOST_MARKS)]
     targets = torch.full_like(batch.targets, IGNORE)
     targets[rows, last] = marks[torch.arange(len(rows)) % max(len(marks), 1)]
-    gradients = trainer.gradients(replace(batch, targets=targets, target_count=len(rows)))
+    return replace(batch, targets=targets, target_count=max(len(rows), 1)), marks
+
+
+def probe_sequences(trainer: Trainer, batch: Batch, head: str, vocab: int) -> list[float | None]:
+    """Show that every sequence is trained to its end, and once. Empty on a rank without the output layer."""
+    batch, marks = marked(batch, vocab)
+    gradients = gradients_of(trainer, batch)
     if head not in gradients:
         return []
     return [number(norm) for norm in gradients[head][marks].double().norm(dim=1).tolist()]
@@ -135,7 +145,7 @@ def probe_optimizer(trainer: Trainer, initial: LazyTensors, max_grad_norm: float
     """Run the trainer's own optimizer on fixed gradients, sketch the update, and put the trainer back."""
     device = next(iter(trainer.weights().values())).device
     for key, power in enumerate(PROBE_POWERS):
-        trainer.apply(fixed_gradients(initial.shapes, max_grad_norm * 2.0**power, key, device), PROBE_LR)
+        trainer.apply(fixed_gradients(initial.shapes, (max_grad_norm or 1.0) * 2.0**power, key, device), PROBE_LR)
     trainer.synchronize()
     update = sketches(trainer.weights(), initial, PROBE_PROJECTIONS)
     trainer.reset(initial)

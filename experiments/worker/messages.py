@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ...receipts.evidence import Evidence
+from ...receipts.evidence import Evidence, Precision
 from ...receipts.schema import Arm, Device, Model, Status
 from ..config.settings import TrainingConfig
 
@@ -32,6 +32,7 @@ class Result(BaseModel):
     devices: list[Device] = []
     drivers: dict[str, str] = {}
     reference: Evidence | None = None
+    controls: dict[Precision, Evidence] = {}
     model: Model | None = None
 
 

@@ -2,7 +2,7 @@
 
 from ..evidence import Evidence, Parity
 from ..schema import Receipt
-from . import format_1
+from . import format_1, format_2
 from .outputs import judge_outputs
 
 
@@ -12,5 +12,7 @@ def judge(found: Parity, receipt: Receipt) -> Parity:
         return judge_outputs(found, receipt.baseline.parity if receipt.baseline else None, receipt.gate)
     if found.precision is None:
         return Parity()
-    judged = format_1.judge(found, receipt.reference or Evidence(), found.precision)
-    return judged.model_copy(update={"after": found.after})
+    reference = receipt.reference or Evidence()
+    if receipt.schema_version == 1:
+        return format_1.judge(found, reference, found.precision).model_copy(update={"after": found.after})
+    return format_2.judge(found, reference, receipt.controls.get(found.precision), found.precision)

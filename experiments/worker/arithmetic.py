@@ -1,0 +1,75 @@
+"""The arithmetic of a control: each precision as a plain script has it, on any device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...receipts.evidence import Precision
+
+Rounding = Callable[[Tensor], Tensor]
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+@contextmanager
+def arithmetic(precision: Precision | None, model: Any) -> Iterator[None]:
+    """For a Transformers model's forward pass. None is the reference's: fp32 as it comes."""
+    fp8 = partial(_rounded_linear, partial(_to_fp8, torch.float8_e4m3fn), partial(_to_fp8, torch.float8_e5m2))
+    linears: dict[Precision | None, Linear] = {
+        "fp32": _linear_in_halves,
+        "tf32": partial(_rounded_linear, _to_tf32, _to_tf32),
+        "fp8": fp8,
+    }
+    spared = model.get_output_embeddings().weight if precision == "fp8" else None  # as the usual recipes advise
+    with (
+        torch.autocast(model.device.type, torch.bfloat16, enabled=precision in ("bf16", "fp8")),
+        _Linears(linears[precision], spared) if precision in linears else nullcontext(),
+    ):
+        yield
+
+
+class _Linears(TorchFunctionMode):
+    """Runs every linear layer through `linear`, but for the one whose weight is `spared`."""
+
+    def __init__(self, linear: Linear, spared: Tensor | None) -> None:
+        self._linear, self._spared = linear, spared
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and args[1] is not self._spared:
+            return self._linear(args[0], args[1], args[2] if len(args) > 2 else None)
+        if func is torch.addmm and not kwargs and args[0].ndim == 1:  # GPT-2's linear layers
+            return self._linear(args[1], args[2].T, args[0])
+        return func(*args, **kwargs or {})
+
+
+def _linear_in_halves(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same sum in another order, which is all that sets two fp32 runs apart."""
+    half = x.shape[-1] // 2
+    return F.linear(x[..., half:], weight[:, half:], bias) + F.linear(x[..., :half], weight[:, :half])
+
+
+def _rounded_linear(operands: Rounding, gradient: Rounding, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """All three products of the layer take rounded operands."""
+    y = F.linear(*(value + (operands(value.detach()) - value.detach()) for value in (x, weight)))
+    if y.requires_grad:
+        y.register_hook(gradient)
+    return y.clone() if bias is None else y + bias.to(y.dtype)
+
+
+def _to_tf32(x: Tensor) -> Tensor:
+    """Keeps 10 of fp32's 23 bits of mantissa."""
+    return ((x.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+
+
+def _to_fp8(dtype: torch.dtype, x: Tensor) -> Tensor:
+    """With one scale for the tensor, which puts its largest magnitude at the top of the format's range."""
+    if not x.numel():
+        return x
+    top = torch.finfo(dtype).max
+    scale = x.abs().amax().float().clamp(min=1e-30) / top
+    return ((x.float() / scale).clamp(-top, top).to(dtype).float() * scale).to(x.dtype)

@@ -1,0 +1,145 @@
+"""Hold `step`, which is what gets timed, against the same trainer's `gradients` and `apply`.
+
+Every batch here has the workload's shape, so nothing is compiled or captured again, and every rank makes the same
+calls. The learning rates are large enough to stand clear of the weights' own rounding, and small enough for trained
+weights.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ...optim.batch import IGNORE
+from ...optim.trainer import Trainer
+from ...receipts.evidence import After, Evidence, Movement, StepProbe
+from .evidence import marked, number
+from .job import Job
+from .movement import MARKS, Sample, Watched, each, worst_movement
+
+LR = 2.0**-14
+# A loss divided by this many targets has a gradient that no precision's noise can be seen in.
+HUGE_COUNT = 2**44
+PRELOAD = 4  # times the first gradient's root mean square
+
+
+def probe_step(job: Job, trainer: Trainer, first: Evidence) -> StepProbe:
+    """Take four steps both ways from the same state, and put the trainer back at the initial weights.
+
+    From empty moments Adam moves a weight by its gradient's sign, which amplifies noise and hides a wrong scale. So
+    the moments are first filled through `apply`, at the size of the `first` gradients. Both gradients that count are
+    taken at the same weights, so that rounding differences do not grow from step to step.
+    """
+    faint = replace(job.batch(0), target_count=HUGE_COUNT)
+    loud, marks = marked(job.batch(2), job.weights.shapes[job.head][0])
+    script = (faint, 4 * LR), (job.batch(1), 0.0), (replace(loud, target_count=1), LR), (faint, 2 * LR)
+    sizes = {name: s[0] / math.sqrt(math.prod(job.weights.shapes[name])) for name, s in first.gradients.items() if s}
+    preload = {name: torch.tensor(PRELOAD * size) for name, size in sizes.items()}
+    watched = Watched(job, trainer, marks)
+
+    def start() -> None:
+        trainer.reset(job.weights)
+        for sign in (1, -1):  # leaves little momentum, beside which decay shows
+            watched.apply(preload, LR, sign)
+        watched.moved()
+
+    start()
+    expected = []
+    for batch, lr in script:
+        watched.apply(watched.gradients(batch), lr)
+        expected.append(watched.moved(lr or 1.0))
+    start()
+    losses, found, still = [], [], None
+    for batch, lr in script:
+        losses.append(float(trainer.step(batch, lr)))
+        if lr:
+            found.append(watched.moved(lr))
+        else:
+            still = watched.farthest()
+    trainer.reset(job.weights)
+    coasting, clipped, following = (
+        watched.compare(wanted, actual, lr)
+        for wanted, actual, lr in zip(expected[:1] + expected[2:], found, (4 * LR, LR, 2 * LR), strict=True)
+    )
+    return StepProbe(
+        coasting=Movement(tensors=coasting.tensors),
+        coasted=abs(losses[0]) < 1e-5 * abs(losses[1]),
+        decay=_extra_decay(watched, expected[0], found[0]),
+        still=still,
+        clipped=clipped,
+        following=Movement(tensors=following.tensors),
+    )
+
+
+def _extra_decay(watched: Watched, expected: Sample, found: Sample) -> float | None:
+    """Noise in a gradient has no part along the weights, so this holds even where the step did not coast."""
+    weights = {name: watched.weights[name] for name in watched.matrices - watched.idle - {MARKS}}
+    decays = [float((found[name] - expected[name]) @ w / (w @ w)) for name, w in weights.items() if w.any()]
+    return number(float(torch.tensor(decays or [0.0]).median()), 3)
+
+
+def probe_after(job: Job, trainer: Trainer, step: int) -> After:
+    """Check a trainer in whatever state the timed passes left it. `step` numbers a batch that it has not had yet.
+
+    Its moments are unknown and cannot be put back, so they are read: `apply` with no gradient repeats the last
+    update, faded by the betas, whatever made that update.
+    """
+    vocab, (beta1, beta2) = job.weights.shapes[job.head][0], job.adamw.betas
+    batch = job.batch(step)
+    loud, marks = marked(job.batch(step + 1), vocab)
+    loud = replace(loud, target_count=1)
+    watched = Watched(job, trainer, marks)
+
+    def update(lr: float) -> Sample:
+        """Adam's part of the movement since the last look."""
+        decays = {name: job.adamw.weight_decay * (name in watched.matrices) * w for name, w in watched.weights.items()}
+        return each(torch.sub, watched.moved(lr), decays)
+
+    def echo() -> Sample:
+        watched.apply({}, LR)
+        return update(LR)
+
+    # The ids change in the first half of the batch and the targets in the second, so both halves must count.
+    half = batch.ids.numel() // 2
+    ids, targets = batch.ids.flatten().clone(), batch.targets.flatten().clone()
+    ids[:half] = (ids[:half] + 1) % vocab
+    later = (targets != IGNORE).nonzero().flatten()[batch.target_count // 2 :]
+    targets[later] = (targets[later] + vocab // 2) % vocab
+    others = replace(batch, ids=ids.view_as(batch.ids)), replace(batch, targets=targets.view_as(batch.ids))
+    losses = [float(trainer.step(one, 0.0)) for one in (batch, *others)]
+    still = watched.farthest()
+
+    # With the loud gradient in the second moments already, Adam answers to it almost linearly.
+    gradients = watched.gradients(loud)
+    for sign in (1, -1):
+        watched.apply(gradients, 0.0, sign)
+    del gradients
+    losses.append(float(trainer.step(batch, 2 * LR)))
+    first, first_echo = update(2 * LR), echo()
+    gradients, before = watched.gradients(loud), watched.weights
+    trainer.step(loud, LR)
+    second = update(LR)
+    unmoved = [name for name, weight in watched.weights.items() if name != MARKS and weight.equal(before[name])]
+    second_echo = echo()
+    watched.apply(gradients, LR, -1)
+    undone = update(LR)
+
+    # An echo is the update times beta1 / sqrt(beta2), or times beta1 where the gradients are far under eps.
+    fading = beta1 / beta2**0.25 if beta1 >= 0.5 and beta2 else 0.0
+    rate = worst_movement(
+        [
+            watched.compare(each(lambda x: x / fading, repeated) if fading else taken, taken, LR, 1 - beta2**0.25)
+            for taken, repeated in ((first, first_echo), (second, second_echo))
+        ]
+    )
+    for name in unmoved:
+        if sizes := rate.tensors[name]:
+            sizes[1] = 0.0
+    added = each(lambda now, last: now - beta1 * last, second, first_echo)
+    taken_away = each(lambda now, last: beta1 * last - now, undone, second_echo)
+    return After(
+        losses=list(map(number, losses)),
+        still=still,
+        rate=Movement(tensors=rate.tensors),
+        gradient=watched.compare(taken_away, added, LR),
+    )

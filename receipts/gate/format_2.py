@@ -1,0 +1,41 @@
+"""The parity gate of format 2: an arm against the reference and against itself, within limits set by a control."""
+
+import math
+
+from ..evidence import Evidence, Parity, Precision
+from .against_itself import after_findings, step_findings
+from .against_reference import SUBJECTS, Yardstick
+from .findings import Finding, percent
+from .limits import CEILINGS
+
+
+def findings(found: Parity, yardstick: Yardstick) -> list[Finding]:
+    """One for each check, a cause before its effects: a wrong gradient or step also spoils the update and the loss."""
+    against_reference = list(yardstick.findings(found))
+    effects = [one for one in against_reference if one.check.startswith(("update", "loss"))]
+    causes = [one for one in against_reference if one not in effects]
+    late: dict[str, Finding] = {}
+    for one in (one for after in found.after for one in after_findings(after, yardstick)):
+        late[one.check] = max(late.get(one.check, one), one, key=lambda each: (each.failed, each.share))
+    return [*causes, *step_findings(found.step, yardstick), *effects, *late.values()]
+
+
+def judge(found: Parity, reference: Evidence, control: Evidence | None, precision: Precision) -> Parity:
+    yardstick = Yardstick(reference, control, precision)
+    checked = findings(found, yardstick)
+    failures = list(dict.fromkeys(one.words for one in checked if one.failed))
+    for one in checked:
+        error, ceiling = yardstick.control_errors.get(one.check, 0.0), CEILINGS[precision].get(one.check, math.inf)
+        if one.failed and error > ceiling:
+            how = f"off by {percent(error)}" if math.isfinite(error) else "not finite"
+            subject = SUBJECTS.get(one.check, "the loss")
+            cause = f"even with plain Transformers {subject} is {how} (ceiling {percent(ceiling)})"
+            failures.insert(0, f"{precision} itself changes this training: {cause}")
+            break
+    verdict = {
+        "passed": not failures,
+        "errors": {one.check: one.error if math.isfinite(one.error) else None for one in checked},
+        "limits": {one.check: one.limit for one in checked},
+        "failures": failures,
+    }
+    return found.model_copy(update=verdict)
