@@ -5,21 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gate_evidence import AFTER, EVIDENCE
+
 from gpu_receipts.experiments.worker.messages import Result, Room
 from gpu_receipts.receipts import store
 from gpu_receipts.receipts.derive import derive
-from gpu_receipts.receipts.evidence import After, Evidence, Parity
+from gpu_receipts.receipts.evidence import Evidence, Parity
 from gpu_receipts.receipts.schema import Arm, Device, Environment, Model, Receipt, Sample, Timing
 
-SKETCHES = {"w": [2.0, 1.0, -3.0]}
-EVIDENCE = {"losses": [5.0, 4.5, 4.25], "gradients": SKETCHES, "update": SKETCHES, "optimizer": SKETCHES}
-AFTER = After()
-SMALL = ("device=cpu", "data.max_tokens=64", "protocol.passes=3")
+SMALL = ("device=cpu", "data.max_tokens=64", "protocol.passes=3", "protocol.parity_steps=3")
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "[a](b) | *c* `d`", "\x1b[2J[bold]x", "@SUM(1)\r\nnext", "$\\frac{$"]
 
 
 def evidence(steps=3):
-    return Evidence(**EVIDENCE | {"losses": (EVIDENCE["losses"] * steps)[:steps]})
+    return Evidence(**EVIDENCE | {"losses": [*EVIDENCE["losses"], *[4.0] * steps][:steps]})
 
 
 def arm(name, rate=1000.0, role="candidate", noise=0.005, **changes):
@@ -53,6 +52,7 @@ def receipt(*arms, batch_size=8, gpu="Card A", **changes):
         "timing": Timing(order="processes", resolution=0.03),
         "environment": Environment(devices=[Device(type="gpu", name=gpu)], packages={"torch": "2.13"}),
         "reference": Evidence(**EVIDENCE),
+        "controls": {"fp32": Evidence(**EVIDENCE)},
     }
     return derive(Receipt(arms=list(arms), **values | changes))
 
@@ -125,6 +125,7 @@ class Worker:
         if isinstance(status := "oom" if free < 0 else self.rate, str):
             return Result(status=status, reason=f"it is {status}", crowded=free < 0)
         precision = getattr(config.arm[name], "precision", None) or "fp32"
+        row.features = [f"precision={precision}"]
         row.parity = Parity(**dict(evidence(config.protocol.parity_steps)), precision=precision)
         room = {workers.device.name: Room(held=self.held, free=free, total=100)}
         return Result(arm=row, room=room, devices=[workers.device.model_copy()])

@@ -10,7 +10,10 @@ import torch
 from gpu_receipts.receipts import store
 
 # Overrides for the shortest real run.
-QUICK = ("protocol=quick", "device=cpu", "workload.batch_size=4", "workload.seq_len=32", "data.max_tokens=65536")
+QUICK = (
+    *("protocol=quick", "protocol.budget_s=0", "device=cpu"),
+    *("workload.batch_size=4", "workload.seq_len=32", "data.max_tokens=65536"),
+)
 
 
 def command(*arguments):

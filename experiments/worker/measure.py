@@ -44,7 +44,7 @@ class Measurement:
             self.arm.parity = Parity(**dict(of_all_ranks(subject.gather(evidence))), precision=subject.precision)
         self.job.progress("warming up")
         meter.reset_peak()
-        self.timer.warm_up(self.training, max(self.job.config.protocol.warmup_steps - self.training.steps, 0))
+        self.timer.warm_up(self.training, max(self.job.config.protocol.warmup_steps - self.training.steps, 1))
         subject.confirm()
         self.arm.setup_seconds = self.timer.setup_seconds
         ranks = subject.gather(room(meter))

@@ -12,10 +12,10 @@ pytestmark = pytest.mark.usefixtures("alone")
 DAMAGE = {
     "truncated": (lambda text: text[: len(text) // 2], "cut short"),
     "empty": (lambda text: "", "not valid JSON"),
-    "edited": (lambda text: text.replace('"seconds": 0.5,', '"seconds": 0.1,'), "does not verify"),
+    "edited": (lambda text: text.replace('"seconds": 4.096,', '"seconds": 0.1,'), "does not verify"),
     "oversized": (lambda text: text + " " * MAX_BYTES, "32 MiB"),
     "nested": (lambda text: text.replace('"tiny"', "[" * 100_000 + "]" * 100_000), "32 levels"),
-    "newer": (lambda text: text.replace('"schema_version": 1', '"schema_version": 2'), "Upgrade"),
+    "newer": (lambda text: text.replace('"schema_version": 2', '"schema_version": 3'), "Upgrade"),
     "other": (lambda text: '{"name": "a package"}', "not a receipt"),
 }
 

@@ -1,5 +1,6 @@
 """Whole runs through the command line, with real workers."""
 
+import contextlib
 import getpass
 import json
 import signal
@@ -10,10 +11,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from pipeline import forking
 from support import QUICK, cli, command, only_receipt, small_model, user_environment
 
+from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.harness import processes
 from gpu_receipts.experiments.harness.processes import Command, Supervisor
-from gpu_receipts.experiments.harness.training import _outcome
+from gpu_receipts.experiments.harness.workers import _outcome
+from gpu_receipts.receipts.verify import load
 
 SECRET = "not-a-real-token-0123456789"
 SENTENCE = "A private sentence that must stay out of receipts.\n"
@@ -64,8 +69,8 @@ def test_every_fate_is_a_row_and_later_arms_go_on(mixed):
 def test_the_figures_follow_from_the_samples(mixed):
     _, receipt, path, arms = mixed
     base, twin = arms["base"], arms["twin"]
-    assert len(base.samples) == len(base.closing_samples) == len(twin.samples) == 3
-    assert all(sample.tokens % (4 * 32) == 0 for sample in twin.samples)
+    assert [sample.turn for sample in base.samples] == [sample.turn for sample in twin.samples] == [0, 1, 2]
+    assert all(sample.tokens == sample.steps * 4 * 32 for sample in twin.samples)
     assert twin.parity.losses == base.parity.losses == pytest.approx(receipt.reference.losses, rel=1e-5)
     assert twin.projection.seconds == pytest.approx(twin.setup_seconds + 1e9 / twin.tokens_per_s)
     assert twin.utilization is None
@@ -85,6 +90,35 @@ def test_nothing_private_is_in_the_receipt(mixed):
     for private in (SECRET, "diary", "private sentence", str(path.parents[1]), f'"{socket.gethostname()}"'):
         assert private not in path.read_text()
     assert f"/{getpass.getuser()}/" not in path.read_text()
+
+
+@pytest.fixture(scope="module")
+def two_rounds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rounds")
+    names = "racing", "spinning", "stops_working"
+    small = "model.shape.num_hidden_layers=1", "protocol.rounds=2", "++arm.racing.role=baseline"
+    with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
+        patch.setattr(processes, "subprocess", forking.from_a_server())
+        main(["run", *QUICK, *misbehaving(*names), *small, f"arms=[{','.join(names)}]"])
+    return {arm.name: arm for arm in load(only_receipt(folder / "runs")[1]).arms}, folder
+
+
+def test_a_raced_choice_is_stored_and_the_next_round_makes_it_again(two_rounds):
+    arms, folder = two_rounds
+    first, second = (line.split() for line in (folder / "raced").read_text().splitlines())
+    assert first[0] == first[1] == second[1] != second[0]
+    assert (arms["racing"].choices["pid"], arms["racing"].rounds) == (int(first[0]), 2)
+
+
+def test_a_waiting_worker_is_frozen_with_all_its_threads(two_rounds):
+    arms, folder = two_rounds
+    assert arms["spinning"].status == "ok"
+    assert set((folder / "neighbour").read_text().split()) == {psutil.STATUS_STOPPED}
+
+
+def test_an_arm_that_stops_working_gets_no_speed_up(two_rounds):
+    arm = two_rounds[0]["stops_working"]
+    assert (arm.status, arm.speedup, arm.verdict, arm.rounds) == ("parity_failed", None, None, 1)
 
 
 def wait_for(condition):
@@ -123,7 +157,7 @@ def test_a_worker_that_hangs_is_killed_and_becomes_a_row():
         order.with_suffix(".0.phase").write_text("pass 2 of 7")
         before = set(psutil.Process().children())
         ending = supervisor.run([Command(["sleep", "600"], supervisor.scratch / "log")], timeout_s=0.1)
-        result = _outcome(order, 1, ending, "protocol.timeout_s=0.1")
+        result = _outcome(order, [None], ending, "protocol.timeout_s=0.1")
         assert set(psutil.Process().children()) == before
     assert result.status == "failed"
     assert result.reason == "timed out at protocol.timeout_s=0.1; the worker was at: pass 2 of 7"

@@ -54,13 +54,13 @@ def test_a_quiet_machine_gives_no_warning(call, monkeypatch):
     assert receipts()[0].warnings == []
 
 
-def test_a_cpu_that_overheats_is_blamed_on_the_arm_that_ran(call, workers, monkeypatch, tmp_path):
+def test_a_cpu_that_overheats_is_blamed_on_the_arms_that_ran(call, workers, monkeypatch, tmp_path):
     (counter := tmp_path / "cpu0/thermal_throttle/core_throttle_count").parent.mkdir(parents=True)
     counter.write_text("3\n")
     monkeypatch.setattr(conditions, "CPUS", tmp_path)
     workers.rates["bf16"] = lambda config: counter.write_text("4\n") and 1000.0
     call(*RUN)
-    assert "The CPU was throttled by heat (during bf16)." in receipts()[0].warnings
+    assert "The CPU was throttled by heat (during eager, bf16)." in receipts()[0].warnings
 
 
 @pytest.mark.usefixtures("driver")
@@ -129,5 +129,5 @@ def test_a_killed_experiments_claim_lapses():
 
 @pytest.mark.parametrize(("rounds", "warned"), [(1, True), (3, False)])
 def test_too_few_passes_to_show_noise_are_a_warning(call, workers, rounds, warned):
-    call(*RUN, "protocol.passes=1", f"protocol.rounds={rounds}")
+    call(*RUN, "protocol.passes=1", "protocol.budget_s=0", f"protocol.rounds={rounds}")
     assert any("Under 3 passes" in warning for warning in receipts()[0].warnings) == warned

@@ -3,26 +3,35 @@
 import contextlib
 import json
 import socket
+import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
-from jobs.test_trackers import records
 from pipeline import forking
 from support import only_receipt, user_environment
+from tracking.test_trackers import records
 
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.harness import processes
 from gpu_receipts.experiments.machine.cores import cores
 from gpu_receipts.optim.pipeline.planning.tune import winner
+from gpu_receipts.receipts.families.pipeline_details import PipelineDetails
 from gpu_receipts.receipts.verify import load
 
 pytestmark = pytest.mark.skipif(len(cores()) < 2, reason="two ranks need a core each")
 
 SMALL = (
-    *("experiment=pipeline", "device=cpu", "protocol=quick", "protocol.min_pass_s=0", "data.max_tokens=20000"),
+    *(
+        "experiment=pipeline",
+        "device=cpu",
+        "protocol=quick",
+        "protocol.min_pass_s=0",
+        "protocol.budget_s=0",
+        "data.max_tokens=20000",
+    ),
     *("model.shape.hidden_size=32", "model.shape.intermediate_size=48", "model.shape.num_hidden_layers=4"),
     *("workload.batch_size=8", "workload.seq_len=16", "pipeline.micro_batches=4", "pipeline.cores_per_rank=1"),
 )
@@ -84,15 +93,18 @@ def test_gains_are_given_over_both_baselines_and_split_by_cause(ablation):
         (g["factor"], g["arm"], g["over"]): g["ratio"] for n in ("1f1b", "tuned") for g in arms[n].details["gains"]
     }
     assert gains["schedule", "1f1b", "sequential"] == arms["1f1b"].speedup
-    assert gains["schedule", "1f1b", "gpipe"] == arms["1f1b"].tokens_per_s / arms["gpipe"].tokens_per_s
-    both = gains["kernels", "kernels", "sequential"] * gains["schedule", "tuned", "kernels"]
-    assert both == pytest.approx(gains["total", "tuned", "sequential"])
+    split = ("kernels", "kernels", "sequential"), ("schedule", "tuned", "kernels"), ("total", "tuned", "sequential")
+    for factor, ours, over in [*split, ("schedule", "1f1b", "gpipe")]:
+        turns = zip(arms[ours].samples, arms[over].samples, strict=True)
+        assert gains[factor, ours, over] == pytest.approx(statistics.median(a.rate / b.rate for a, b in turns))
+    assert all(PipelineDetails.of(arm).model_fields_set == arm.details.keys() for arm in arms.values())
 
 
 def test_tuned_runs_the_plan_that_won_its_search(ablation):
     facts = ablation[1]["tuned"].details
     won = facts["search"][winner([trial["step_seconds"] for trial in facts["search"]])]
     assert (facts["schedule"], facts["partition"]) == (won["schedule"], won["partition"])
+    assert facts["search"] in ablation[1]["tuned"].choices.values()
     assert "cpu_ops=true" in ablation[1]["tuned"].features
 
 

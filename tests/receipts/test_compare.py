@@ -66,7 +66,7 @@ def test_a_claim_has_nothing_to_compare(call):
         (pair(arm("fast", 2500)), 0, "No regression over 5%"),
         (pair(arm("fast", 1920)), 0, "No regression over 5%"),
         (pair(arm("fast", 1800)), 1, "fast is 10.0% slower"),
-        (pair(arm("fast", 1800, noise=0.2)), 0, "fast may be up to 48% slower"),
+        (pair(arm("fast", 1800, noise=0.2)), 0, "fast may be up to 46% slower"),
         (pair(stopped("fast", "oom")), 1, "fast went from ok to oom"),
         (pair(arm("fast", 9000, parity=Parity(losses=[9.0], precision="fp32"))), 1, "ok to parity_failed"),
         (pair(None), 1, "fast went from ok to absent"),
@@ -91,17 +91,23 @@ def test_a_threshold_must_be_a_percentage(call, value):
         call("compare", "a.json", "b.json", f"--threshold={value}")
 
 
+@pytest.mark.parametrize(("noise", "said"), [(0.005, "no difference"), (0.1, "inconclusive")])
+def test_only_a_narrow_interval_reads_no_difference(against, noise, said):
+    done = against(pair(arm("fast", 2000, noise=noise)))
+    assert (said in done.row("fast"), "measure both with protocol.rounds=" in done.out) == (True, noise > 0.05)
+
+
 def test_intervals_that_would_agree_with_anything_reproduce_nothing():
     answer, reasons = outcome(compare(pair(arm("fast", 2000)), pair(arm("fast", 1500, noise=0.5))))
-    assert (answer, "Too noisy" in reasons[0]) == ("not comparable", True)
+    assert (answer, "protocol.rounds=" in reasons[1]) == ("inconclusive", True)
 
 
 @given(RATES, RATES, NOISE, NOISE)
 def test_a_change_is_the_inverse_of_the_change_back(old, new, old_noise, new_noise):
     a, b = pair(arm("fast", old, noise=old_noise)), pair(arm("fast", new, noise=new_noise))
     there, back = compare(a, b).changes[1], compare(b, a).changes[1]
-    assert there.ratio == pytest.approx(new / old)
-    assert there.interval == pytest.approx((1 / back.interval[1], 1 / back.interval[0]))
+    assert there.ratio.middle == pytest.approx(new / old)
+    assert there.ratio.interval == pytest.approx([1 / back.ratio.high, 1 / back.ratio.low])
     assert regressions(compare(a, a), 0.0) == []
     assert outcome(compare(a, a))[0] != "differs"
 

@@ -1,8 +1,10 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from gate_evidence import AFTER, EVIDENCE
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,43 +12,47 @@ from gpu_receipts.experiments.cli import main
 from gpu_receipts.receipts import store
 from gpu_receipts.receipts.derive import derive
 from gpu_receipts.receipts.evidence import Evidence, Parity
+from gpu_receipts.receipts.families import family_of
 from gpu_receipts.receipts.privacy import scrub
-from gpu_receipts.receipts.schema import Arm, Environment, Model, Receipt, Sample
+from gpu_receipts.receipts.schema import Arm, Environment, Model, Receipt, Sample, Timing
 from gpu_receipts.receipts.verify import verify
 
-SKETCHES = {"w": [2.0, 1.0, -3.0]}
-EVIDENCE = {"losses": [5.0, 4.5], "gradients": SKETCHES, "update": SKETCHES, "optimizer": SKETCHES}
+MEASURED = Path(__file__).parents[2] / "receipts/measured"
 
 
 def arm(name, role, seconds, **changes):
-    values = {"samples": [Sample(tokens=1000, seconds=seconds * factor) for factor in (1.0, 1.01, 0.99)]}
-    values |= {"parity": Parity(**EVIDENCE, precision="fp32"), "peak_flops": 1e9, "setup_seconds": 10.0}
+    values = {"samples": [Sample(tokens=1000, steps=2, seconds=seconds * factor) for factor in (1.0, 1.01, 0.99)]}
+    values |= {"parity": Parity(**EVIDENCE, precision="fp32", after=[AFTER]), "peak_flops": 1e9, "setup_seconds": 10.0}
     values["closing_samples"] = values["samples"] * (role == "baseline")
     return Arm(name=name, role=role, status="ok", **values | changes)
 
 
-def receipt_of(*arms):
+def receipt_of(*arms, version=2):
+    config = {"arms": [arm.name for arm in arms], "arm": {arm.name: {"role": arm.role} for arm in arms}}
+    config["protocol"] = {"passes": 3, "rounds": 1, "parity_steps": 3, "resolution": 0.03}
     return derive(
         Receipt(
+            schema_version=version,
             id="test",
             created="2026-01-01T00:00:00+00:00",
             family="native",
             evidence="measured",
             complete=True,
-            config={"arms": [arm.name for arm in arms], "protocol": {"passes": 3, "rounds": 1}},
+            config=config | {"workload": {"batch_size": 5, "seq_len": 100}},
             environment=Environment(),
             model=Model(architecture="llama", parameters=1, flops_per_token=100_000),
             reference=Evidence(**EVIDENCE),
+            timing=Timing(order="processes", resolution=0.03) if version > 1 else None,
             token_budget=90_000,
             arms=list(arms),
         )
     )
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, 2], ids=["format 1", "format 2"])
+def stored(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("receipts") / "a.json"
-    store.write(receipt_of(arm("slow", "baseline", 1.0), arm("fast ✓", "candidate", 0.5)), path)
+    store.write(receipt_of(arm("slow", "baseline", 1.0), arm("fast ✓", "candidate", 0.5), version=request.param), path)
     return path
 
 
@@ -63,7 +69,7 @@ def test_a_peak_above_the_cards_memory_is_flagged_and_unranked():
 
 
 def test_without_a_passing_baseline_rates_stand_alone():
-    wrong = Parity(**EVIDENCE | {"losses": [5.0, None]}, precision="fp32")
+    wrong = Parity(**EVIDENCE | {"losses": [5.0, None, 4.0]}, precision="fp32")
     slow, fast = receipt_of(arm("slow", "baseline", 1.0, parity=wrong), arm("fast", "candidate", 0.5)).arms
     assert (slow.status, fast.tokens_per_s, fast.speedup) == ("parity_failed", 2000, None)
 
@@ -88,15 +94,20 @@ def test_a_receipt_saved_again_still_verifies(stored, indent, sort_keys, whole_n
         (lambda r: r["arms"][1].update(utilization=0.9), "utilization"),
         (lambda r: r["arms"][1]["projection"].update(seconds=1.0), "projection.seconds"),
         (lambda r: r["arms"][1]["samples"][0].update(seconds=9.0), "tokens_per_s"),
-        (lambda r: r["arms"][1]["parity"].update(losses=[5.0, 4.4]), "parity.passed"),
+        (lambda r: r["arms"][1]["parity"].update(losses=[5.0, 4.4, 4.25]), "parity.passed"),
         (lambda r: r["arms"][1]["parity"]["gradients"].update(w=[2.0, -1.0, 3.0]), "parity.passed"),
         (lambda r: r["arms"][1]["parity"].update(precision=None), "parity.passed"),
         (lambda r: r.update(reference=None), "parity.passed"),
         (lambda r: r.update(drift=0.5), "drift"),
         (lambda r: r["arms"].pop(), "the config asks for"),
-        (lambda r: r["arms"][1]["samples"].pop(1), "the protocol gives 3"),
-        (lambda r: r["arms"][0].update(closing_samples=[]), "closing run"),
-        (lambda r: r["arms"][1]["parity"].update(precision="fp8"), "not among the arm's features"),
+        (lambda r: r["arms"][1]["samples"].pop(1), "samples: the protocol gives"),
+        (lambda r: r["arms"][0].update(closing_samples=[]), "drift"),
+        (lambda r: r["config"]["workload"].update(seq_len=64), "a step has 320"),
+        (lambda r: r["config"]["protocol"].update(parity_steps=300), "the protocol gives 300 steps"),
+        (lambda r: r["config"]["arm"]["slow"].update(role="peer"), "role: the config says peer"),
+        (lambda r: r["config"]["arm"]["slow"].update(precision="bf16"), "the arm ran in bf16"),
+        (lambda r: r.update(gate={"loss_tolerance": 1.0, "max_wer": 1.0}), "only outside commands"),
+        (lambda r: r["arms"][1]["parity"].update(precision="fp8"), "is held to the limits of fp8"),
     ],
 )
 def test_an_edit_is_named_even_under_a_fresh_digest(stored, edit, named):
@@ -112,7 +123,7 @@ def test_an_edit_is_named_even_under_a_fresh_digest(stored, edit, named):
     [
         (lambda text: text[: len(text) // 2], "cut short"),
         (lambda text: "[]", "expected a JSON object"),
-        (lambda text: text.replace('"schema_version": 1', '"schema_version": 2'), "Upgrade"),
+        (lambda text: text.replace('"schema_version": ', '"schema_version": 9'), "Upgrade"),
         (lambda text: text.replace('"tokens": 1000', '"tokens": "many"'), "arms.0.samples.0.tokens"),
         (lambda text: text.replace('"seconds": 1.0,', '"seconds": NaN,'), "arms.0.samples.0.seconds"),
         (lambda text: text.replace('"id":', '"id": "other", "id":'), "twice"),
@@ -127,6 +138,42 @@ def test_what_is_not_a_receipt_is_refused_with_status_2(stored, tmp_path, capsys
     printed = capsys.readouterr()
     assert cause in printed.err
     assert "a.json: verified" in printed.out
+
+
+def test_a_format_1_baseline_must_have_its_closing_run(tmp_path):
+    store.write(receipt_of(arm("slow", "baseline", 1.0, closing_samples=[]), version=1), tmp_path / "a.json")
+    assert "closing run" in verify(store.read_document(tmp_path / "a.json"))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "named"),
+    [
+        ("pipeline-cpu", lambda facts: facts["1f1b"]["gains"][0].update(ratio=9.0), "gains.0.ratio"),
+        ("pipeline-cpu", lambda facts: facts["1f1b"]["gains"][0].update(verdict="slower"), "gains.0.verdict"),
+        ("pipeline-cpu", lambda facts: facts["1f1b"]["bubble"].update(measured=0.001), "bubble.measured"),
+        ("pipeline-cpu", lambda facts: facts["1f1b"]["bubble"].update(ideal=0.001), "bubble.ideal"),
+        ("pipeline-cpu", lambda facts: facts["1f1b"]["stages"][1].update(idle_seconds=0.0), "stages.1.idle_seconds"),
+        ("pipeline-projection-2-ranks", lambda facts: rows(facts)[0].update(error=0.0), "rows.0.error"),
+        ("pipeline-projection-2-ranks", lambda facts: rows(facts)[0].update(step_seconds=9.0), "projection, "),
+        ("hybrid-ladder-cpu", lambda facts: facts["opencl"].update(over_resident={"speedup": 9.0}), "over_resident"),
+    ],
+)
+def test_an_edited_figure_in_the_details_is_named(name, edit, named):
+    document = store.read_document(MEASURED / f"{name}.json")
+    edit({one["name"]: one["details"] for one in document["arms"]})
+    document["digest"] = store.digest(document)
+    assert any(named in problem for problem in verify(document))
+
+
+def rows(facts):
+    return next(one["projection"]["rows"] for one in facts.values() if "projection" in one)
+
+
+@pytest.mark.parametrize("path", sorted(MEASURED.glob("*.json")), ids=lambda path: path.stem)
+def test_the_details_of_real_runs_have_their_familys_type(path):
+    receipt = store.read(path)
+    for one in receipt.arms:
+        assert family_of(receipt).details.of(one).model_fields_set == one.details.keys()
 
 
 def test_a_failed_write_keeps_the_last_receipt(stored, monkeypatch):
@@ -147,7 +194,8 @@ def test_verify_imports_nothing_heavy(stored):
         [sys.executable, "-c", script, "verify", stored], capture_output=True, text=True
     ).stdout.split()
     assert "verified" in words
-    assert not {"torch", "numpy", "hydra", "transformers", "matplotlib"} & {*words}
+    assert not {"torch", "hydra", "transformers", "matplotlib", "jinja2", "scipy.stats"} & {*words}
+    assert ("numpy" in words) == (store.read(stored).schema_version > 1)  # for SciPy's quantiles
 
 
 @pytest.mark.parametrize(

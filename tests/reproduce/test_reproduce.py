@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from jobs_in_process import prepared_job
-from simulation import SMALL, arm, receipt, receipts, resealed, saved
+from simulation import SMALL, receipt, receipts, resealed, saved, stopped
 
 from gpu_receipts.experiments.cli.listing import options
 from gpu_receipts.experiments.config.errors import InputError
@@ -15,7 +15,7 @@ from gpu_receipts.experiments.machine.drivers import Findings, Found
 from gpu_receipts.experiments.reproduce import stand_ins
 from gpu_receipts.experiments.reproduce.replay import as_stored, config_of
 from gpu_receipts.receipts import store
-from gpu_receipts.receipts.schema import Device, Environment, Receipt
+from gpu_receipts.receipts.schema import Device, Environment, Receipt, Timing
 from gpu_receipts.receipts.verify import load
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -50,9 +50,12 @@ def test_the_same_result_is_reproduced_from_the_receipt_alone(call, original):
 def test_real_workers_repeat_the_training_from_the_stored_config(call, tmp_path):
     shape = "workload.batch_size=2", "workload.seq_len=16", "workload.seed=5", "workload.lr=0.002"
     job, expected = prepared_job(tmp_path, "protocol=quick", "arms=[compact]", *shape)
-    done = call("reproduce", saved(receipt(arm("compact"), config=job.config.stored()), "theirs.json"))
+    theirs = receipt(
+        stopped("compact", "oom"), config=job.config.stored(), timing=Timing(order="turns", resolution=0.05)
+    )
+    done = call("reproduce", saved(theirs, "theirs.json"))
     (new,) = receipts()
-    assert (done.status, new.arms[0].status) == (0, "ok")
+    assert (done.row("compact:"), new.arms[0].status) == ("compact: oom -> ok", "ok")
     assert new.reference.losses == pytest.approx(expected.losses, rel=1e-6)
 
 

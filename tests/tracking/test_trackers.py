@@ -164,8 +164,8 @@ def test_a_trackers_failure_costs_no_receipt(call, request, setting, cause):
 def test_tensorboard_holds_the_curves_the_figures_the_config_and_the_table():
     arms = arm("plain", 1000, "baseline"), arm(HOSTILE[0], 2000), arm("a/b", 500), stopped("a.b", "oom")
     made = receipt(*arms, sweep=SweepJob(id="sweep-1", job=0, values={}))
-    assert trackers.main(Tracker(name="tensorboard"), Path(saved(made, "made.json")), Path("note")) == 0
-    assert Path("note").read_text().endswith("tensorboard --logdir tensorboard")
+    note = trackers.log(Tracker(name="tensorboard"), Path(saved(made, "made.json")), Path("online"))
+    assert note.endswith("tensorboard --logdir tensorboard")
     events = EventAccumulator("tensorboard/sweep-1/made").Reload()
     assert [(point.step, point.value) for point in events.Scalars("loss/plain")] == [(1, 5.0), (2, 4.5), (3, 4.25)]
     assert events.Scalars("arm/a_b-2/speedup")[0].value == 0.5
