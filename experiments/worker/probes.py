@@ -121,8 +121,10 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
     second = update(LR)
     unmoved = [name for name, weight in watched.weights.items() if name != MARKS and weight.equal(before[name])]
     second_echo = echo()
-    watched.apply(gradients, LR, -1)
+    watched.apply(gradients, LR, -1)  # which leaves the moments about as the step found them
     undone = update(LR)
+    watched.apply(gradients, LR)
+    redone = update(LR)
 
     # An echo is the update times beta1 / sqrt(beta2), or times beta1 where the gradients are far under eps.
     fading = beta1 / beta2**0.25 if beta1 >= 0.5 and beta2 else 0.0
@@ -135,11 +137,12 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
     for name in unmoved:
         if sizes := rate.tensors[name]:
             sizes[1] = 0.0
-    added = each(lambda now, last: now - beta1 * last, second, first_echo)
-    taken_away = each(lambda now, last: beta1 * last - now, undone, second_echo)
+    by_step, by_apply = (
+        each(lambda now, last: now - beta1 * last, *pair) for pair in ((second, first_echo), (redone, undone))
+    )
     return After(
         losses=list(map(number, losses)),
         still=still,
         rate=Movement(tensors=rate.tensors),
-        gradient=watched.compare(taken_away, added, LR),
+        gradient=watched.compare(by_apply, by_step, LR),
     )

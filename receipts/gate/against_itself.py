@@ -26,9 +26,11 @@ def step_findings(probe: StepProbe | None, yardstick: Yardstick) -> Iterator[Fin
     words = "step's weight decay is not finite"
     if probe.decay is not None:
         words = f"step's weight decay is {abs(probe.decay):.2g} too {'large' if probe.decay > 0 else 'small'}"
-    yield Finding("step_decay", math.inf if probe.decay is None else abs(probe.decay), limit, words)
-    coasting = (lambda name: limits.COASTING) if probe.coasted else noisy
-    yield _of_movement("step_coasting", "step's update from momentum and decay", probe.coasting, coasting, yardstick)
+    decay = Finding("step_decay", math.inf if probe.decay is None else abs(probe.decay), limit, words)
+    exact = (lambda name: limits.COASTING) if probe.coasted else noisy
+    coasting = _of_movement("step_coasting", "step's update from momentum and decay", probe.coasting, exact, yardstick)
+    # A wrong rate changes the decay too, and is the plainer thing to say.
+    yield from (coasting, decay) if " too " in coasting.words else (decay, coasting)
     yield of_sequences("step_sequences", "step's update", probe.clipped.sequences, limits.SEQUENCE_MOVEMENT)
     yield _of_movement("step_clipped", "step's update from a gradient to be clipped", probe.clipped, noisy, yardstick)
     yield _of_movement("step_following", "step's update after a large gradient", probe.following, noisy, yardstick)

@@ -115,7 +115,7 @@ class Yardstick:
             return
         unranked = self._unranked(part)
         ranked = {key: gap for key, gap in gaps.items() if key.partition("@")[0] not in unranked}
-        for check in [f"{part}_tensor"] if exact else [f"{part}_norm", f"{part}_tensor"]:
+        for check in [f"{part}_tensor"] if exact else [f"{part}_tensor", f"{part}_norm"]:
             deviations = []
             for key, gap in ranked.items():
                 error = abs(gap.ratio - 1) if check.endswith("norm") else gap.error

@@ -51,11 +51,12 @@ def percent(share: float) -> str:
 
 
 def by_tensor(check: str, subject: str, deviations: Sequence[Deviation]) -> Finding:
-    """The tensor that is nearest to its limit or farthest over it, with words for all that are over."""
+    """The tensor that is nearest to its limit or farthest over it, with words for those that are far off."""
     if not deviations:
         return Finding(check, 0.0, 0.0, "")
     worst = max(deviations, key=lambda one: relative(one.error, one.limit))
-    over = [one for one in deviations if not one.error <= one.limit] or [worst]
+    # A fault in a few tensors leaves traces in the rest, which would blur the words.
+    over = [one for one in deviations if one.error > max(one.limit, worst.error / 4)] or [worst]
     where = _where([one.name for one in over], [one.name for one in deviations], worst.name)
     limit = statistics.median(one.limit for one in over)
     return Finding(check, worst.error, worst.limit, f"{subject} is {_how(over)} in {where} (limit {percent(limit)})")

@@ -23,7 +23,11 @@ def findings(found: Parity, yardstick: Yardstick) -> list[Finding]:
 def judge(found: Parity, reference: Evidence, control: Evidence | None, precision: Precision) -> Parity:
     yardstick = Yardstick(reference, control, precision)
     checked = findings(found, yardstick)
-    failures = list(dict.fromkeys(one.words for one in checked if one.failed))
+    told: dict[str, str] = {}  # once for a check and its `_tensor` and `_norm`
+    for one in checked:
+        if one.failed:
+            told.setdefault(one.check.removesuffix("_tensor").removesuffix("_norm"), one.words)
+    failures = list(told.values())
     for one in checked:
         error, ceiling = yardstick.control_errors.get(one.check, 0.0), CEILINGS[precision].get(one.check, math.inf)
         if one.failed and error > ceiling:
