@@ -129,6 +129,8 @@ def captured(arm: Plain, batch: Batch, lr: float) -> tuple[Any, ...]:
 
 EITHER: dict[str, StepFault] = {
     "no_clipping": clipped_at(0),
+    "no_decay": lambda arm, batch, lr: arm.train(batch, lr, weight_decay=0.0),
+    "rate_only_rises": lambda arm, batch, lr: arm.train(batch, max([lr, *(step[1] for step in arm.history)])),
     "unzeroed_gradients": accumulating,
     "rate_too_high": lambda arm, batch, lr: arm.train(batch, 1.25 * lr),
     "rate_lags": lambda arm, batch, lr: arm.train(batch, arm.earlier(-1, batch, lr)[1]),
@@ -145,12 +147,10 @@ EITHER: dict[str, StepFault] = {
 FROM_THE_START: dict[str, StepFault] = {
     "clipped_at_twice": clipped_at(2),
     "clipped_by_tensor": clipped_by_tensor,
-    "no_decay": lambda arm, batch, lr: arm.train(batch, lr, weight_decay=0.0),
     "decayed_norms": lambda arm, batch, lr: arm.train(batch, lr, weight_decay=arm.settings.weight_decay),
     "wrong_beta2": lambda arm, batch, lr: arm.train(batch, lr, betas=(arm.settings.betas[0], 0.999)),
     "wrong_adam_epsilon": lambda arm, batch, lr: arm.train(batch, lr, eps=100 * arm.settings.eps),
     "rate_2_percent_low": lambda arm, batch, lr: arm.train(batch, 0.98 * lr),
-    "rate_only_rises": lambda arm, batch, lr: arm.train(batch, max([lr, *(step[1] for step in arm.history)])),
 }
 ONLY_LATE: dict[str, StepFault] = {
     "forward_only": forward_only,

@@ -54,6 +54,12 @@ class After(Record):
     """The worse of two steps at different learning rates, against the momentum that each left behind."""
     gradient: Movement
     """What a marked batch added to the second of them, against what its gradient adds through `apply`."""
+    coasting: Movement
+    """A step whose loss is divided by a huge count of targets, against the updates on either side of it."""
+    coasted: bool
+    """Whether that loss was negligible. If not, `coasting` and `decay` say nothing."""
+    decay: Value | None
+    """The weight decay of that step less that of `apply`: the median over the matrices."""
 
 
 class Evidence(Record):

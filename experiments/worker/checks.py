@@ -90,6 +90,9 @@ def after_timing(training: Training, gather: Callable[[Any], list[Any]]) -> Afte
         still=worst([rank.still for rank in ranks]),
         rate=worst_movement([rank.rate for rank in ranks]),
         gradient=worst_movement([rank.gradient for rank in ranks]),
+        coasting=worst_movement([rank.coasting for rank in ranks]),
+        coasted=ranks[-1].coasted,
+        decay=worst([rank.decay for rank in ranks]),
     )
 
 

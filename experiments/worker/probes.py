@@ -109,25 +109,37 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
     losses = [float(trainer.step(one, 0.0)) for one in (batch, *others)]
     still = watched.farthest()
 
-    # With the loud gradient in the second moments already, Adam answers to it almost linearly.
+    def added(now: Sample, last: Sample) -> Sample:
+        """What a gradient put into an update, beyond the momentum of the one before."""
+        return each(lambda a, b: a - beta1 * b, now, last)
+
+    def applied(sign: int) -> Sample:
+        watched.apply(gradients, LR, sign)
+        return update(LR)
+
+    # With the loud gradient in the second moments already, Adam answers to it almost linearly. They still grow each
+    # time, so the step is held against the mean of one `apply` before it and one after. Opposite signs cancel momentum.
     gradients = watched.gradients(loud)
     for sign in (1, -1):
         watched.apply(gradients, 0.0, sign)
-    del gradients
     losses.append(float(trainer.step(batch, 2 * LR)))
     first, first_echo = update(2 * LR), echo()
+    earlier, undone = added(applied(1), first_echo), applied(-1)
+    gradients.clear()
     gradients, before = watched.gradients(loud), watched.weights
     trainer.step(loud, LR)
     second = update(LR)
     unmoved = [name for name, weight in watched.weights.items() if name != MARKS and weight.equal(before[name])]
-    second_echo = echo()
-    watched.apply(gradients, LR, -1)  # which leaves the moments about as the step found them
-    undone = update(LR)
-    watched.apply(gradients, LR)
-    redone = update(LR)
+    second_echo, by_step, undone = echo(), added(second, undone), applied(-1)
+    redone = applied(1)
+    by_apply = each(lambda a, b: (a + b) / 2, earlier, added(redone, undone))
+    # That left a gradient behind, of which a step that coasts must show nothing.
+    faint_loss = float(trainer.step(replace(loud, target_count=HUGE_COUNT), LR))
+    coasting, last_echo = update(LR), echo()
 
     # An echo is the update times beta1 / sqrt(beta2), or times beta1 where the gradients are far under eps.
     fading = beta1 / beta2**0.25 if beta1 >= 0.5 and beta2 else 0.0
+    between = each(lambda a, b: (a * fading + b / fading) / 2, redone, last_echo) if fading else coasting
     rate = worst_movement(
         [
             watched.compare(each(lambda x: x / fading, repeated) if fading else taken, taken, LR, 1 - beta2**0.25)
@@ -137,12 +149,12 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
     for name in unmoved:
         if sizes := rate.tensors[name]:
             sizes[1] = 0.0
-    by_step, by_apply = (
-        each(lambda now, last: now - beta1 * last, *pair) for pair in ((second, first_echo), (redone, undone))
-    )
     return After(
         losses=list(map(number, losses)),
         still=still,
         rate=Movement(tensors=rate.tensors),
         gradient=watched.compare(by_apply, by_step, LR),
+        coasting=Movement(tensors=watched.compare(between, coasting, LR).tensors),
+        coasted=abs(faint_loss) < 1e-5 * abs(losses[0]),
+        decay=_extra_decay(watched, between, coasting),
     )

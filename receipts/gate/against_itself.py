@@ -22,11 +22,7 @@ def step_findings(probe: StepProbe | None, yardstick: Yardstick) -> Iterator[Fin
         return 2 * yardstick.limit("gradients_tensor", name)
 
     yield _of_stillness("step_still", "step", probe.still)
-    limit = 1e-3 + yardstick.limit("gradients") / 10
-    words = "step's weight decay is not finite"
-    if probe.decay is not None:
-        words = f"step's weight decay is {abs(probe.decay):.2g} too {'large' if probe.decay > 0 else 'small'}"
-    decay = Finding("step_decay", math.inf if probe.decay is None else abs(probe.decay), limit, words)
+    decay = _of_decay("step_decay", "step's", probe.decay, limits.DECAY + yardstick.limit("gradients") / 10)
     exact = (lambda name: limits.COASTING) if probe.coasted else noisy
     coasting = _of_movement("step_coasting", "step's update from momentum and decay", probe.coasting, exact, yardstick)
     # A wrong rate changes the decay too, and is the plainer thing to say.
@@ -55,6 +51,17 @@ def after_findings(after: After, yardstick: Yardstick) -> Iterator[Finding]:
         return math.hypot(limits.LATE_GRADIENT, yardstick.limit("gradients_tensor", name))
 
     yield _of_movement("after_gradient", "after timing, a batch's part in the update", after.gradient, limit, yardstick)
+    if after.coasted:
+        yield _of_decay("after_decay", "after timing, the", after.decay, limits.LATE_DECAY)
+        subject = "after timing, the update from a batch with no gradient"
+        yield _of_movement("after_coasting", subject, after.coasting, lambda name: limits.LATE_RATE, yardstick)
+
+
+def _of_decay(check: str, whose: str, extra: float | None, limit: float) -> Finding:
+    if extra is None:
+        return Finding(check, math.inf, limit, f"{whose} weight decay is not finite")
+    words = f"{whose} weight decay is {abs(extra):.2g} too {'large' if extra > 0 else 'small'}"
+    return Finding(check, abs(extra), limit, words)
 
 
 def _of_losses(losses: list[float | None], limit: float) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ import math
 from ..evidence import Evidence, Parity, Precision, Sketches
 
 # Every entry is a relative error. `_tensor` is the worst tensor's; `_norm` is the worst error of a tensor's norm,
-# which is exact where the projections only estimate. docs/method.md gives the honest errors behind these figures.
+# which is exact where the projections only estimate. docs/parity.md gives the honest errors behind these figures.
 CHECKS = ("loss", "gradients", "gradients_tensor", "gradients_norm", "update", "update_tensor", "update_norm")
 TOLERANCES: dict[Precision, dict[str, float]] = {
     "fp32": dict(zip(CHECKS, (1e-4, 2e-4, 1e-3, 1e-3, 0.02, 0.10, 0.02), strict=True), optimizer_tensor=1e-5),

@@ -1,4 +1,4 @@
-"""Format 2's limits. They belong to the format, so editing a receipt's own figures cannot loosen them.
+"""Format 2's limits. They belong to the format, so no receipt can loosen them past the ceilings.
 
 A limit is the control's error times FACTOR, held between a floor and a ceiling. Every entry is a relative error.
 `_tensor` is a single tensor's; `_norm` is that of its norm, which is exact where the projections only estimate.
@@ -34,10 +34,12 @@ CEILINGS: dict[Precision, dict[str, float]] = {
 # The rest hold at any precision, because the checks behind them leave its noise out.
 OPTIMIZER = 1e-5
 COASTING = 1e-3
+DECAY = 1e-3  # absolute, as is LATE_DECAY
 SEQUENCE = 0.25  # one that was dropped or trained twice is off by 1
 SEQUENCE_MOVEMENT = 0.5
 LATE_RATE = 0.05
-LATE_GRADIENT = 0.6  # a missing one is off by 1, and Adam's curvature alone makes up to a third
+LATE_DECAY = 0.01
+LATE_GRADIENT = 0.5  # a missing one is off by 1, and Adam's curvature alone makes about 0.1
 
 
 def limit(check: str, precision: Precision, control_error: float | None) -> float:

@@ -40,7 +40,12 @@ def steps(seconds=0.002, more="", before=""):
 def experiment(arms, **top):
     """The first arm is the baseline. JSON is YAML."""
     first = next(iter(arms))
-    values = {"defaults": ["command", "_self_"], "arms": list(arms), "protocol": {"min_pass_s": 0}, **top}
+    values = {
+        "defaults": ["command", "_self_"],
+        "arms": list(arms),
+        "protocol": {"min_pass_s": 0, "budget_s": 0},
+        **top,
+    }
     values["arm"] = arms | {first: arms[first] | {"role": "baseline"}}
     Path("experiment").mkdir(exist_ok=True)
     Path("experiment/mine.yaml").write_text("# @package _global_\n" + json.dumps(values))

@@ -7,13 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs_in_process import prepared_job
+from jobs_in_process import measured, prepared_job
 from support import cli, only_receipt, worst_error
 
 from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.native import NativeBench, runner
 from gpu_receipts.experiments.native.padding import padded_rows
-from gpu_receipts.experiments.worker.measure import measure
 from gpu_receipts.experiments.worker.meters import CudaMeter, ReplayMeter
 from gpu_receipts.optim import AdamWSettings, Batch, Unsupported
 
@@ -22,18 +21,18 @@ SMALL = "protocol=quick", "protocol.passes=1", "workload.batch_size=2", "model.s
 
 def test_packed_and_padded_arms_train_alike_and_count_the_same_tokens(tmp_path):
     packing = "experiment=native-packing", "+every_arm.precision=fp32", "protocol.min_pass_s=0"
-    padded, _ = prepared_job(tmp_path, *SMALL, *packing, "workload.seq_len=200")
+    padded, result = prepared_job(tmp_path, *SMALL, *packing, "workload.seq_len=200")
     assert len(padded.batch(0).unpacked().ids) > 2
     for job in (padded, replace(padded, name="tuned", arm=padded.config.arm["tuned"])):
-        arm = measure(job, check=True).arm
-        assert (arm.status, arm.samples[0].tokens) == ("ok", 400)
+        arm = measured(job, result)
+        assert (arm.parity.failures, arm.samples[0].tokens) == ([], 400)
 
 
 def test_the_compiled_peer_passes_parity(tmp_path):
     arms = "arms=[hf-compile]", "+every_arm={precision:fp32,micro_batch:1}"
-    job, _ = prepared_job(tmp_path, *SMALL, *arms, "workload.seq_len=16")
+    job, result = prepared_job(tmp_path, *SMALL, *arms, "workload.seq_len=16")
     with torch.compiler.set_stance(force_backend="aot_eager"):  # traces all, and spares a minute in the C++ compiler
-        assert measure(job, check=True).arm.status == "ok"
+        assert measured(job, result).parity.passed
 
 
 def test_a_peer_takes_a_limit_of_zero_as_no_clipping(tmp_path, monkeypatch):

@@ -239,7 +239,7 @@ def test_a_folder_is_searched_past_hidden_files_and_what_wandb_leaves(call):
         Path(name).write_text("{}")
     saved(receipt(arm("a")), "runs/a.json")
     done = call("report", ".", "--out", "r.md")
-    assert (done.status, done.out) == (0, "Report: r.md (receipts: 1)")
+    assert (done.status, done.out.splitlines()[0]) == (0, "Report: r.md (receipts: 1)")
 
 
 @pytest.mark.parametrize("render", [page, document])
