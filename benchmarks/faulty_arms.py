@@ -181,11 +181,11 @@ IN_THE_MODEL: dict[str, Callable[[Any], None]] = {
 FAULTS = [*IN_THE_MODEL, *FROM_THE_START, *EITHER, *(f"late_{name}" for name in EITHER | ONLY_LATE)]
 
 
-def build(job: Job, fault: str, precision: Precision) -> Subject:
+def build(job: Job, fault: str | None, precision: Precision) -> Subject:
     arm = Plain(job, precision)
     if fault in IN_THE_MODEL:
         IN_THE_MODEL[fault](arm.model)
-    else:
+    elif fault:
         arm.fault = (EITHER | FROM_THE_START | ONLY_LATE)[fault.removeprefix("late_")]
         arm.start = LATE * fault.startswith("late_")
     return Subject(arm, precision, meter_for(job.device))

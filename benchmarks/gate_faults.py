@@ -55,7 +55,7 @@ def main() -> int:
     parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"], help="of the faults given by name")
     parser.add_argument("--steps", type=int, default=3, help="between the checks before and after timing")
     parser.add_argument("--keep", type=Path, help="write all the evidence to this JSON file")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     config = compose(arguments.overrides)
     bench = bench_for(config)
     arms = [(name, True, pkgutil.resolve_name(config.arm[name].factory or bench.runner)) for name in config.arms]

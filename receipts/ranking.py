@@ -98,7 +98,11 @@ def rank(receipts: Iterable[Receipt]) -> list[Ranking]:
     """One ranking for each workload."""
 
     def slowness(entry: Entry) -> float:
-        return -stats.rate(entry.arm.samples) if entry.arm.ranked else 0.0
+        """Within a receipt the speed-ups decide, since they come from the same turns."""
+        arm, baseline = entry.arm, entry.receipt.baseline
+        if arm.ranked and arm.speedup and baseline:
+            return -arm.speedup * stats.rate(baseline.samples)
+        return -stats.rate(arm.samples) if arm.ranked else 0.0
 
     groups = ([Entry(receipt, arm) for receipt in group for arm in receipt.arms] for group in by_workload(receipts))
     return [Ranking(sorted(entries, key=slowness)) for entries in groups]

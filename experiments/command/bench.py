@@ -21,6 +21,7 @@ from .settings import CommandConfig
 from .steps import timing
 
 ROOM_BYTES = store.MAX_BYTES * 3 // 4  # the rest is for the receipt's layout and its other fields
+UNSTEADY = "The baseline does not agree with its own first run"
 SHOWN_LINES = 5
 
 
@@ -132,8 +133,8 @@ class CommandBench(Bench):
             raise ProtocolError("reported other kinds of time or evidence than in its first run")
         if failures and visit.name != self._baseline:
             arm.status, arm.reason = "failed", f"parity failed: {failures}"
-        if failures and visit.closing:
-            receipt.warnings.append(f"The baseline does not agree with its own first run ({failures}). Is it seeded?")
+        elif failures and not any(warning.startswith(UNSTEADY) for warning in receipt.warnings):
+            receipt.warnings.append(f"{UNSTEADY} ({failures}). Is it seeded?")
         return arm
 
     def _warnings(self, timed: list[Arm], baseline: Arm | None) -> Iterator[str]:

@@ -31,6 +31,7 @@ class Session:
         if (result := self._ask("finish", report)) and (late := result.arm):
             arm = self.arm
             arm.parity.after, arm.details = late.parity.after, late.details | arm.details
+            arm.choices = arm.choices | late.choices
             arm.peak_memory_bytes, arm.device_memory_bytes = late.peak_memory_bytes, late.device_memory_bytes
             if not arm.untimed:
                 arm.energy_joules, arm.peak_flops = late.energy_joules, late.peak_flops

@@ -14,6 +14,7 @@ from ...optim.errors import Unsupported
 from ...optim.spec import ModelSpec
 from ...receipts import stats
 from ...receipts.gate import judge
+from ...receipts.gate.against_reference import Yardstick
 from ...receipts.schema import Arm, Data
 from ..config.errors import InputError
 from ..config.settings import TrainingConfig
@@ -139,9 +140,11 @@ class TrainingBench(Bench):
             with run.progress.task(f"{precision} control") as report:
                 result = self._once(run, precision, report)
             receipt.controls = receipt.controls | result.controls
-            if precision not in result.controls:
+            if (control := result.controls.get(precision)) is None:
                 self._no_control.add(precision)
                 receipt.warnings.append(f"The {precision} control did not run, so limits are loose: {result.reason}")
+            elif receipt.reference and (rough := Yardstick(receipt.reference, control, precision).too_rough()):
+                receipt.warnings.append(f"{rough}.")
         arm.parity = judge(arm.parity, receipt)
         # Evidence that fails also explains a loss that stopped being finite later on.
         if arm.parity.passed is False:

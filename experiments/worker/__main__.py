@@ -60,12 +60,17 @@ def results(path: Path, rank: int, requests: Iterator[Any]) -> Iterator[Result]:
     choices = json.loads(kept.read_bytes()) if kept.exists() else {}
     with remembering(choices):
         measurement = Measurement(job, order.runner)
-        started = measurement.start(check=first == "check")
-        kept.write_text(json.dumps(choices), encoding="utf-8")
-        measurement.arm.choices = dict(choices)
-        yield started
+
+        def with_choices(result: Result) -> Result:
+            """At the end too, since a new shape may bring a race at any step."""
+            assert result.arm
+            kept.write_text(json.dumps(choices), encoding="utf-8")
+            result.arm.choices = dict(choices)
+            return result
+
+        yield with_choices(measurement.start(check=first == "check"))
         for request in requests:
-            yield measurement.time() if request == "pass" else measurement.finish()
+            yield measurement.time() if request == "pass" else with_choices(measurement.finish())
 
 
 def main(path: Path, rank: int) -> None:

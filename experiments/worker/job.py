@@ -34,6 +34,12 @@ class Job:
     """Among the processes that were started for this arm on this machine."""
     progress: Callable[[str], None] = lambda phase: None
 
+    def __post_init__(self) -> None:
+        # MKL picks the code for these on their first call. If two threads make it at once, one can get results that are
+        # off by 1e-4, which fails an honest fp32 arm (pytorch/pytorch#188792). A single element takes one thread.
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+            function(torch.ones(1))
+
     @cached_property
     def device(self) -> torch.device:
         """The config's torch device, made current, with `memory_limit_gib` in force."""

@@ -54,6 +54,15 @@ class Yardstick:
             error = max(error, self.control_errors["gradients"] / 10)
         return limits.limit(check, self.precision, error)
 
+    def too_rough(self) -> str | None:
+        """Says so where even the control is over a ceiling."""
+        for check, error in self.control_errors.items():
+            if error > (ceiling := limits.CEILINGS[self.precision][check]):
+                how = f"off by {percent(error)}" if math.isfinite(error) else "not finite"
+                cause = f"even with plain Transformers {SUBJECTS.get(check, 'the loss')} is {how}"
+                return f"{self.precision} itself changes this training: {cause} (ceiling {percent(ceiling)})"
+        return None
+
     def findings(self, found: Evidence) -> Iterator[Finding]:
         yield from self._of_tensors("gradients", found.gradients)
         if self.reference.sequences:
@@ -70,9 +79,15 @@ class Yardstick:
             kinds[kind_of(name)].append(gap)
         usual = {kind: _rms([gap.error for gap in like]) for kind, like in kinds.items()}
         usual_norm = {kind: _rms([gap.ratio - 1 for gap in like]) for kind, like in kinds.items()}
+        # Noise that changes a gradient's norm comes from a few tokens, as on trained weights. Which tensor it hits and
+        # how hard is then chance, so the control's worst case counts for all.
+        norms = [abs(gap.ratio - 1) for name, gap in gaps.items() if part == "gradients" and name not in self.noise]
+        spike = limits.SPIKE * max(norms, default=0.0)
         for name, gap in gaps.items():
-            error = self._tensor_errors[f"{part}_tensor"][name] = max(gap.error, usual[kind_of(name)], overall)
-            self._tensor_errors[f"{part}_norm"][name] = max(abs(gap.ratio - 1), usual_norm[kind_of(name)], error / 2)
+            error = max(gap.error, usual[kind_of(name)], overall)
+            norm = max(abs(gap.ratio - 1), usual_norm[kind_of(name)], error / 2)
+            self._tensor_errors[f"{part}_tensor"][name] = max(error, spike)
+            self._tensor_errors[f"{part}_norm"][name] = max(norm, spike)
 
     def _gaps(self, part: str, found: Sketches) -> dict[str, Gap]:
         """A second copy of a tensor, on another rank, is `name@rank`."""

@@ -4,9 +4,8 @@ import math
 
 from ..evidence import Evidence, Parity, Precision
 from .against_itself import after_findings, step_findings
-from .against_reference import SUBJECTS, Yardstick
-from .findings import Finding, percent
-from .limits import CEILINGS
+from .against_reference import Yardstick
+from .findings import Finding
 
 
 def findings(found: Parity, yardstick: Yardstick) -> list[Finding]:
@@ -28,14 +27,8 @@ def judge(found: Parity, reference: Evidence, control: Evidence | None, precisio
         if one.failed:
             told.setdefault(one.check.removesuffix("_tensor").removesuffix("_norm"), one.words)
     failures = list(told.values())
-    for one in checked:
-        error, ceiling = yardstick.control_errors.get(one.check, 0.0), CEILINGS[precision].get(one.check, math.inf)
-        if one.failed and error > ceiling:
-            how = f"off by {percent(error)}" if math.isfinite(error) else "not finite"
-            subject = SUBJECTS.get(one.check, "the loss")
-            cause = f"even with plain Transformers {subject} is {how} (ceiling {percent(ceiling)})"
-            failures.insert(0, f"{precision} itself changes this training: {cause}")
-            break
+    if failures and (rough := yardstick.too_rough()):
+        failures.insert(0, rough)
     verdict = {
         "passed": not failures,
         "errors": {one.check: one.error if math.isfinite(one.error) else None for one in checked},

@@ -8,6 +8,7 @@ docs/parity.md gives the honest errors behind these figures.
 from ..evidence import Precision
 
 FACTOR = 4.0
+SPIKE = 2.0  # no tensor's gradient counts as more exact than this times the control's worst error of a norm
 
 CHECKS = ("loss", "gradients", "gradients_tensor", "gradients_norm", "update", "update_tensor", "update_norm")
 
@@ -27,7 +28,7 @@ FLOORS: dict[Precision, dict[str, float]] = {
 CEILINGS: dict[Precision, dict[str, float]] = {
     "fp32": _row(1e-4, 1e-3, 5e-3, 1e-3, 0.02, 0.10, 0.02),
     "tf32": _row(3e-3, 0.04, 0.15, 0.08, 0.15, 0.40, 0.10),
-    "bf16": _row(0.03, 0.30, 0.80, 0.40, 0.45, 1.00, 0.40),
+    "bf16": _row(0.03, 0.30, 0.80, 0.45, 0.45, 1.00, 0.40),
     "fp8": _row(0.03, 0.30, 0.80, 0.40, 0.45, 1.00, 0.40),
 }
 

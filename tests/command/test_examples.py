@@ -61,8 +61,10 @@ def write_wav(path, samples, rate=16_000, width=2, channels=1):
 @pytest.mark.parametrize("name", ["training", "speech", "stream"])
 def test_the_committed_receipt_passes_parity_with_the_shipped_commands(name):
     receipt = load(Path(__file__).parents[2] / f"receipts/measured/example-{name}.json")
-    passes = f"protocol.passes={receipt.config['protocol']['passes']}"
-    assert receipt.config == compose([f"experiment=example-{name}", passes]).stored()
+    timing = [f"protocol.{key}={receipt.config['protocol'][key]}" for key in ("passes", "min_pass_s")]
+    shipped = compose([f"experiment=example-{name}", *timing]).stored()
+    del shipped["protocol"]["resolution"], shipped["protocol"]["budget_s"]  # format 1 has neither
+    assert receipt.config == shipped
     assert [(arm.status, arm.parity.passed) for arm in receipt.arms] == [("ok", True)] * 2
     assert receipt.environment.dirty is False
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from gpu_receipts.experiments.command import FAMILY
 from gpu_receipts.experiments.command.launch import command_of, described
 from gpu_receipts.experiments.command.sharing import differences
-from gpu_receipts.experiments.config.composing import compose, plain_values
+from gpu_receipts.experiments.config.composing import plain_values
 from gpu_receipts.experiments.config.errors import InputError
-from gpu_receipts.experiments.families import parse_config
+from gpu_receipts.experiments.families import compose, parse_config
 
 BARE = plain_values(["experiment=command"])
 

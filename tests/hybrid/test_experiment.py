@@ -98,6 +98,8 @@ def test_a_hybrid_that_does_not_fit_the_device_warns_that_the_cpu_trains_alone(b
     assert details["share_of_flops"] == {"opencl": 0, "cpu": 1}
     arm = Arm(name="hybrid", role="candidate", status="ok", details=details)
     receipt = run.receipt.model_copy(update={"arms": [arm], "warnings": []})
+    receipt = derive(receipt)
+    arms = {arm.name: arm for arm in receipt.arms}
     HybridBench(compose(SMALL)).finish(SimpleNamespace(receipt=receipt))
     assert "the CPU trains alone" in receipt.warnings[0] and "has 1.0 MiB" in receipt.warnings[0]
 
@@ -112,8 +114,7 @@ def test_a_mistyped_device_is_bad_input_and_the_devices_are_listed(tmp_path, cap
 @pytest.mark.parametrize("status", ["ok", "oom"])
 def test_gains_over_resident_are_added_and_no_derived_figure_changes(status):
     receipt = store.read(Path(__file__).parents[2] / "receipts/measured/hybrid-gpu.json")
-    arms = {arm.name: arm for arm in receipt.arms}
-    arms["resident"].status = status
+    next(arm for arm in receipt.arms if arm.name == "resident").status = status
     before = [arm.speedup_interval for arm in derive(receipt).arms]
     HybridBench(compose(SMALL)).finish(SimpleNamespace(receipt=receipt))
     gains = {

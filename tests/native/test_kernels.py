@@ -12,7 +12,6 @@ pytest.importorskip("triton")
 from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, layers
 from gpu_receipts.optim.native.kernels import (
     activation,
-    activation_fp8,
     attention,
     cross_entropy,
     epilogue,
@@ -20,6 +19,7 @@ from gpu_receipts.optim.native.kernels import (
     rope,
     softmax,
 )
+from gpu_receipts.optim.native.kernels.fp8 import activation as activation_fp8
 from gpu_receipts.optim.native.kernels.fp8.quantize import quantize
 from gpu_receipts.optim.native.kernels.swiglu import swiglu
 from gpu_receipts.optim.native.loss import chunked_output, to_gradient

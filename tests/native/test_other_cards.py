@@ -15,7 +15,7 @@ def test_every_kernel_compiles_for_rtx_40_and_50_cards_within_their_shared_memor
     done = subprocess.run(script, env=user_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
-    modules = {path.stem for path in (ROOT / "optim/native/kernels").glob("*.py") if "@triton.jit" in path.read_text()}
+    modules = {path.stem for path in (ROOT / "optim/native/kernels").rglob("*.py") if "@triton.jit" in path.read_text()}
     modules.remove("tiled_product")  # it holds only what other kernels call
     for target in ("sm_89", "sm_120"):
         assert {row[1].partition(".")[0] for row in rows if row[0] == target} == modules

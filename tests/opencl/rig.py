@@ -1,8 +1,5 @@
 """What the OpenCL tests share. Each new width or tile costs a compile, so the same few are used throughout."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -15,8 +12,6 @@ from gpu_receipts.optim.opencl.ops import PlainOps
 from gpu_receipts.optim.opencl.plan import Workspace
 from gpu_receipts.optim.opencl.tiled_ops import FusedOps
 from gpu_receipts.optim.opencl.tiles import default_tuning
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 ALIGNED = ModelSpec(vocab=208, hidden=64, feed_forward=96, layers=2, heads=4, kv_heads=2, head_dim=32)
 AWKWARD = ModelSpec(

@@ -9,9 +9,6 @@ from simulation import arm, receipt
 
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.families import compose
-from gpu_receipts.experiments.harness.experiment import Run
-from gpu_receipts.experiments.harness.progress import Progress
-from gpu_receipts.experiments.pipeline.bench import PipelineBench
 from gpu_receipts.experiments.pipeline.placement import Machine, environment, require_room, seats
 from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
 from gpu_receipts.optim import Unsupported
@@ -162,15 +159,13 @@ def test_a_hang_is_blamed_on_the_link_only_when_every_rank_waits():
     assert diagnose([Pulse(rank=0), Pulse(rank=1)]) is None
 
 
-def test_an_arm_that_spilled_gets_no_gain(tmp_path):
+def test_an_arm_that_spilled_gets_no_gain():
     layout = {"micro_batch": 1, "partition": [1, 1]}
-    run = Run(receipt(), None, Progress(), tmp_path)
-    run.receipt.arms = [  # as measured, with nothing derived yet
+    arms = [
         arm("sequential", role="baseline", details={"schedule": "sequential", **layout}),
         arm("gpipe", 1800, details={"schedule": "gpipe", **layout}),
         arm("1f1b", 1900, details={"schedule": "1f1b", **layout}, device_memory_bytes=2**29),
     ]
-    for measured in run.receipt.arms:
-        measured.parity.passed = True
-    PipelineBench(config("arms=[sequential,gpipe,1f1b]", "data.max_tokens=64")).finish(run)
-    assert [one.name for one in run.receipt.arms if "gains" in one.details] == ["gpipe"]
+    stored = config("arms=[sequential,gpipe,1f1b]", "data.max_tokens=64").stored()
+    made = receipt(*arms, family="pipeline", config=stored)
+    assert [one.name for one in made.arms if "gains" in one.details] == ["gpipe"]

@@ -1,4 +1,4 @@
-"""The gate must pass honest arms and fail broken ones, at every precision's tolerance."""
+"""The first steps must pass honest arms and fail broken ones, at every precision and in both formats."""
 
 import inspect
 import math
@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs_in_process import prepared_job
+from jobs_in_process import judged, prepared_job
 
 from gpu_receipts.experiments.worker import reference as reference_module
 from gpu_receipts.experiments.worker.checks import Training, before_timing, of_all_ranks
@@ -18,15 +18,21 @@ from gpu_receipts.experiments.worker.meters import Meter
 from gpu_receipts.experiments.worker.timing import Timer
 from gpu_receipts.optim import StepOptions, TrainStep, layers
 from gpu_receipts.optim.batch import IGNORE
-from gpu_receipts.receipts.evidence import Evidence
+from gpu_receipts.receipts.evidence import Evidence, Parity
+from gpu_receipts.receipts.gate import format_2
 from gpu_receipts.receipts.gate.format_1 import TOLERANCES, judge
 
 COMPACT = StepOptions(model="compact", optimizer="fused", micro_batch=1)
 
 
 @pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
+def with_controls(tmp_path_factory):
     return prepared_job(tmp_path_factory.mktemp("job"), "workload.batch_size=8", "workload.seq_len=32")
+
+
+@pytest.fixture(scope="module")
+def prepared(with_controls):
+    return with_controls[0], with_controls[1].reference
 
 
 def evidence_of(job, options=COMPACT, spoil=lambda step: None, **settings):
@@ -40,6 +46,8 @@ def assert_fails_everywhere(evidence, reference, check):
         parity = judge(evidence, reference, precision)
         assert parity.passed is False
         assert any(failure.startswith(f"{check} ") for failure in parity.failures), (precision, parity.errors)
+        # With no control, format 2's limits are at their ceilings.
+        assert format_2.judge(Parity(**dict(evidence)), reference, None, precision).passed is False
 
 
 def test_a_reference_that_outgrows_the_gpu_says_so_and_starts_afresh_on_the_cpu(prepared, monkeypatch):
@@ -55,19 +63,22 @@ def test_a_reference_that_outgrows_the_gpu_says_so_and_starts_afresh_on_the_cpu(
     monkeypatch.setattr(reference_module, "torch_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(reference_module, "meter_for", lambda device: Meter())
     assert reference_module.run_reference(replace(job, progress=phases.append)).reference == expected
-    assert phases[-1] == "on the CPU, as the GPU ran out of memory: parity step 5 of 5"
+    assert "on the CPU, as the GPU ran out of memory: parity step 5 of 5" in phases
+    assert phases[-1] == "on the CPU, as the GPU ran out of memory: control step 5 of 5"
 
 
-def test_honest_fp32_passes(prepared):
-    job, reference = prepared
-    assert judge(evidence_of(job), reference, "fp32").passed
+def test_honest_fp32_passes(with_controls):
+    job, result = with_controls
+    evidence = evidence_of(job)
+    assert judge(evidence, result.reference, "fp32").passed
+    assert judged(evidence, job, result, "fp32").failures == []
 
 
-def test_honest_bf16_passes_as_bf16_and_not_as_fp32(prepared):
-    job, reference = prepared
+def test_honest_bf16_passes_as_bf16_and_not_as_fp32(with_controls):
+    job, result = with_controls
     evidence = evidence_of(job, replace(COMPACT, precision="bf16"))
-    assert judge(evidence, reference, "bf16").passed
-    assert not judge(evidence, reference, "fp32").passed
+    assert [judge(evidence, result.reference, precision).passed for precision in ("bf16", "fp32")] == [True, False]
+    assert [judged(evidence, job, result, precision).passed for precision in ("bf16", "fp32")] == [True, False]
 
 
 def never_update(step):
@@ -194,7 +205,8 @@ def on_text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     (folder / "text.txt").write_text(inspect.getsource(textwrap), encoding="utf-8")
     shape = "workload.batch_size=32", "workload.seq_len=64", "protocol.parity_steps=2"
-    return prepared_job(folder, f"data.path={folder}/text.txt", *shape)
+    job, result = prepared_job(folder, f"data.path={folder}/text.txt", *shape)
+    return job, result.reference
 
 
 def train_half_of_each_sequence(step):
