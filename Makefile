@@ -10,9 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test lint types imports
 
 run: .venv/.run
-	$(BIN)/gpu-receipts run experiment=native 'arms=[eager,compact,tuned]'
-	$(BIN)/gpu-receipts run experiment=hybrid-quick
-	$(BIN)/gpu-receipts run experiment=pipeline protocol=quick workload.seq_len=32 'arms=[sequential,gpipe,1f1b]'
+	$(BIN)/gpu-receipts run experiment=native-quick
+	$(BIN)/gpu-receipts run experiment=hybrid-quick 'arms=[naive,opencl,hybrid,torch-cpu]'
+	$(BIN)/gpu-receipts run experiment=pipeline-quick
 	$(BIN)/gpu-receipts report runs --out runs/report.html
 
 test: lint types imports

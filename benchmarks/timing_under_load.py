@@ -66,10 +66,7 @@ def main() -> None:
         receipt = measure(compose([*ARMS, f"out={arguments.out}", *arguments.overrides]))
         for arm in receipt.arms[1:]:
             verdicts[arm.name][arm.verdict or arm.status] += 1
-        print(
-            f"run {number + 1}: {receipt.timing.seconds:.0f} s of timing;",
-            *(f"{k} {dict(v)}" for k, v in verdicts.items()),
-        )
+        print(f"After {number + 1} runs:", {name: dict(counts) for name, counts in verdicts.items()}, flush=True)
 
 
 if __name__ == "__main__":

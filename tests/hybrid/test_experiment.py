@@ -98,8 +98,6 @@ def test_a_hybrid_that_does_not_fit_the_device_warns_that_the_cpu_trains_alone(b
     assert details["share_of_flops"] == {"opencl": 0, "cpu": 1}
     arm = Arm(name="hybrid", role="candidate", status="ok", details=details)
     receipt = run.receipt.model_copy(update={"arms": [arm], "warnings": []})
-    receipt = derive(receipt)
-    arms = {arm.name: arm for arm in receipt.arms}
     HybridBench(compose(SMALL)).finish(SimpleNamespace(receipt=receipt))
     assert "the CPU trains alone" in receipt.warnings[0] and "has 1.0 MiB" in receipt.warnings[0]
 
@@ -116,6 +114,8 @@ def test_gains_over_resident_are_added_and_no_derived_figure_changes(status):
     receipt = store.read(Path(__file__).parents[2] / "receipts/measured/hybrid-gpu.json")
     next(arm for arm in receipt.arms if arm.name == "resident").status = status
     before = [arm.speedup_interval for arm in derive(receipt).arms]
+    receipt = derive(receipt)
+    arms = {arm.name: arm for arm in receipt.arms}
     HybridBench(compose(SMALL)).finish(SimpleNamespace(receipt=receipt))
     gains = {
         name: arm.details["over_resident"]["speedup"] for name, arm in arms.items() if "over_resident" in arm.details

@@ -43,7 +43,7 @@ def test_the_same_arm_with_no_fault_passes(small, precision):
 
 @pytest.mark.parametrize(
     "settings",
-    ["max_grad_norm=0", "betas=[0.0,0.999]", "betas=[0.99,0.9]", "eps=1e-3", "weight_decay=0", "batch_size=1"],,
+    ["max_grad_norm=0", "betas=[0.0,0.999]", "betas=[0.99,0.9]", "eps=1e-3", "weight_decay=0", "batch_size=1"],
 )
 def test_an_honest_arm_passes_with_other_settings(tmp_path, settings):
     assert verdict(*prepared_job(tmp_path, *SMALL, f"workload.{settings}"), None, "fp32").failures == []
