@@ -26,7 +26,7 @@ types: .venv/types
 	cd .venv/types && ../bin/mypy --config-file ../../pyproject.toml -p gpu_receipts
 
 imports: .venv/types
-	cd .venv/types && ../bin/lint-imports --no-logo --config ../../pyproject.toml
+	cd .venv/types && ../bin/lint-imports --no-logo ../../pyproject.toml
 
 # The source folders install as gpu_receipts.<folder>, so the checkers look at them through a folder of links.
 .venv/types: .venv/.test

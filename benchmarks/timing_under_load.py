@@ -3,6 +3,7 @@
 python benchmarks/timing_under_load.py --runs 20 --out runs/under-load
 
 Each run has three arms: `eager`, its `twin`, and `heavier`, which computes 11 sequences where the others compute 10.
+The load runs from the moment that the last arm has warmed up until the run ends.
 Overrides such as protocol.budget_s=30 go to every run. Leave the machine otherwise idle.
 """
 
@@ -20,7 +21,7 @@ from gpu_receipts.experiments.worker.job import Job, Subject
 
 ARMS = (
     *("device=cpu", "workload.batch_size=10", "arms=[eager,twin,heavier]", "+arm.twin.extends=eager"),
-    "+arm.heavier.factory=timing_under_load:heavier",
+    *("+arm.heavier.factory=timing_under_load:heavier", "+every_arm.model=compact"),
 )
 BUSY_SECONDS, IDLE_SECONDS = 1.0, 2.0  # the means of each burst and each pause
 
@@ -39,14 +40,15 @@ def heavier(job: Job) -> Subject:
     subject = runner.build(job)
     step = subject.trainer.step
     subject.trainer.step = lambda batch, lr: step(padded(batch), lr)
+    subject.confirm = Path(os.environ["LOAD_SWITCH"]).touch
     return subject
 
 
-def bursts(seed: int) -> None:
+def bursts(seed: int, switch: Path) -> None:
     chance = random.Random(seed)
     while True:
         time.sleep(chance.expovariate(1 / IDLE_SECONDS))
-        end = time.monotonic() + chance.expovariate(1 / BUSY_SECONDS)
+        end = time.monotonic() + chance.expovariate(1 / BUSY_SECONDS) * switch.exists()
         while time.monotonic() < end:
             pass
 
@@ -59,11 +61,14 @@ def main() -> None:
     parser.add_argument("--out", default="runs/under-load")
     arguments = parser.parse_intermixed_args()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    switch = Path(arguments.out).resolve() / "load-is-on"
+    os.environ["LOAD_SWITCH"] = str(switch)
     for seed in range(arguments.loads):
-        multiprocessing.Process(target=bursts, args=[seed], daemon=True).start()
+        multiprocessing.Process(target=bursts, args=[seed, switch], daemon=True).start()
     verdicts = {"twin": Counter(), "heavier": Counter()}
     for number in range(arguments.runs):
         receipt = measure(compose([*ARMS, f"out={arguments.out}", *arguments.overrides]))
+        switch.unlink()
         for arm in receipt.arms[1:]:
             verdicts[arm.name][arm.verdict or arm.status] += 1
         print(f"After {number + 1} runs:", {name: dict(counts) for name, counts in verdicts.items()}, flush=True)

@@ -289,6 +289,10 @@ class Receipt(Record):
     def took_turns(self) -> bool:
         return self.timing is not None and self.timing.order == "turns"
 
+    def lacks_control(self, arm: Arm) -> bool:
+        """Whether the arm was held only to the gate's ceilings."""
+        return self.schema_version > 1 and arm.parity.precision not in (None, *self.controls)
+
     def setting(self, *key: str) -> Any:
         """A value of the config, or None. A stranger's config can hold anything there."""
         value: Any = self.config

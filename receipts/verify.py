@@ -1,9 +1,11 @@
 """Check a stored receipt against itself: its digest, and every figure that follows from its raw data."""
 
+import glob
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +57,9 @@ def verify(document: dict[str, Any]) -> list[str]:
 def remarks(receipt: Receipt) -> list[str]:
     """What `verify` found beyond agreement, and what it has no means to check."""
     if receipt.evidence == "measured":
-        return [f"{arm.name} gave no evidence of parity, so it is unchecked." for arm in receipt.arms if arm.unchecked]
+        found = [f"{arm.name} gave no evidence of parity, so it is unchecked." for arm in receipt.arms if arm.unchecked]
+        loose = filter(receipt.lacks_control, receipt.ranked)
+        return found + [f"{arm.name} has no control, so its parity limits are the loosest allowed." for arm in loose]
     found = [f"Cannot check the rates or parity: they are {receipt.evidence}, with no samples and no evidence."]
     if (claim := receipt.claim) and (ratio := ratio_of_rates(receipt)):
         if claim.of != "throughput":
@@ -120,7 +124,8 @@ def _differences(stated: Any, derived: Any, where: str) -> Iterator[str]:
 
 def _close(stated: Any, derived: Any) -> bool:
     if isinstance(stated, str) and isinstance(derived, str):  # an arm's name is scrubbed where `details` repeats it
-        return bool(PLACEHOLDER.search(stated))
+        marked = PLACEHOLDER.sub("\0", stated).split("\0")
+        return len(marked) > 1 and fnmatchcase(derived, "?*".join(map(glob.escape, marked)))
     return isinstance(stated, float) and isinstance(derived, float) and math.isclose(stated, derived, abs_tol=1e-15)
 
 
@@ -132,6 +137,11 @@ def _against_config(receipt: Receipt) -> Iterator[str]:
     for arm in receipt.arms:
         if (role := receipt.setting("arm", arm.name, "role")) not in (None, arm.role):
             yield f"arms.{arm.name}.role: the config says {role}, the receipt {arm.role}"
+    if receipt.setting("family") not in (None, receipt.family):
+        yield f"family: the config says {receipt.setting('family')}"
+    budget = receipt.setting("token_budget")
+    if receipt.token_budget and isinstance(budget, int | float) and abs(budget - receipt.token_budget) > 1:
+        yield f"token_budget: the config says {budget}"
     resolution = receipt.setting("protocol", "resolution")
     if receipt.schema_version > 1 and (receipt.timing and receipt.timing.resolution) != resolution:
         yield f"timing.resolution: the config asks for {resolution}"

@@ -1,6 +1,6 @@
 passes: 7 # at least
 rounds: 1
-min_pass_s: 0.2
+min_pass_s: null # 0.05 for an arm on a CPU, and otherwise 0.5
 resolution: 0.03 # timing goes on until every speed-up is known this closely,
 budget_s: 120 # or this much time is spent
 warmup_steps: 3

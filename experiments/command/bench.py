@@ -138,7 +138,7 @@ class CommandBench(Bench):
         return arm
 
     def _warnings(self, timed: list[Arm], baseline: Arm | None) -> Iterator[str]:
-        least = self.config.protocol.min_pass_s
+        least = self.config.protocol.pass_seconds()
         if short := [arm.name for arm in timed if statistics.median(s.seconds for s in arm.samples) < 0.8 * least]:
             yield f"Passes were shorter than protocol.min_pass_s={least:g}, and may be noisy: {', '.join(short)}."
         if len({(arm.clock, bool(self.config.arm[arm.name].relaunch)) for arm in timed}) > 1:

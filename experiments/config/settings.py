@@ -31,7 +31,7 @@ class Section(BaseModel):
 class Protocol(Section):
     passes: Annotated[int, Field(ge=1, le=1000)]
     rounds: Annotated[int, Field(ge=1, le=100)]
-    min_pass_s: Annotated[float, Field(ge=0)]
+    min_pass_s: Annotated[float, Field(ge=0)] | None
     # These two have defaults here as well, for the configs that format-1 receipts hold.
     resolution: Annotated[float, Field(ge=0.001, le=1)] = 0.03
     budget_s: Annotated[float, Field(ge=0, le=1e7)] = 120
@@ -39,6 +39,10 @@ class Protocol(Section):
     parity_steps: Annotated[int, Field(ge=2, le=10_000)]
     timeout_s: Positive
     reference_timeout_s: Positive
+
+    def pass_seconds(self, on_cpu: bool = False) -> float:
+        """A CPU's speed changes quickly, so short passes pair best. A GPU needs several steps to fill its queue."""
+        return self.min_pass_s if self.min_pass_s is not None else 0.05 if on_cpu else 0.5
 
 
 class Tracker(Section):

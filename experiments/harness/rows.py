@@ -68,6 +68,8 @@ class Rows:
         if visit.closing:
             row.closing_samples = later.samples
             return
+        if not later.samples:  # they were dropped, with the energy that they took
+            return
         counted = (row.energy_joules or not row.samples) and later.energy_joules
         row.energy_joules = (row.energy_joules or 0.0) + (later.energy_joules or 0.0) if counted else None
         row.peak_memory_bytes = max(row.peak_memory_bytes or 0, later.peak_memory_bytes or 0) or None

@@ -16,6 +16,7 @@ class Session:
         self.room: dict[str, Room] = {}
         self.crowded = False
         """Whether it failed in a way that other live arms may have caused."""
+        self.alive = True
 
     def start(self, check: bool, report: Report) -> None:
         if (result := self._ask("check" if check else "start", report)) and result.arm:
@@ -34,11 +35,12 @@ class Session:
             arm.choices = arm.choices | late.choices
             arm.peak_memory_bytes, arm.device_memory_bytes = late.peak_memory_bytes, late.device_memory_bytes
             if not arm.untimed:
-                arm.energy_joules, arm.peak_flops = late.energy_joules, late.peak_flops
+                arm.energy_joules, arm.peak_flops = late.energy_joules if arm.samples else None, late.peak_flops
                 arm.utilization_reason = late.utilization_reason
         self.close()
 
     def close(self) -> None:
+        self.alive = False
         self._launch.close()
 
     def _ask(self, request: Request, report: Report) -> Result | None:
@@ -49,5 +51,7 @@ class Session:
             return result
         self.arm.status = "failed" if result.status == "bad_input" else result.status
         self.arm.reason, self.crowded = result.reason, result.crowded
+        if result.diverged:
+            self.arm.parity.passed = False
         self.close()
         return None

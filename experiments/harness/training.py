@@ -13,6 +13,7 @@ import numpy as np
 from ...optim.errors import Unsupported
 from ...optim.spec import ModelSpec
 from ...receipts import stats
+from ...receipts.evidence import Precision
 from ...receipts.gate import judge
 from ...receipts.gate.against_reference import Yardstick
 from ...receipts.schema import Arm, Data
@@ -46,6 +47,8 @@ class TrainingBench(Bench):
         self._searched: dict[str, int] = {}
         self._trials: dict[str, dict[str, Any]] = {}
         self._no_control: set[str] = set()
+        self._crowded_out: set[str] = set()
+        self._sessions: list[Session] = []
 
     def ranks(self, name: str) -> Sequence[Mapping[str, str]]:
         """Extra environment variables for each of the arm's processes."""
@@ -121,6 +124,7 @@ class TrainingBench(Bench):
         choices = run.supervisor.scratch / f"arm-{self.config.arms.index(name)}"
         launch = self._launch(run, name, self._searched.get(name), choices, visit.first)
         session = Session(launch, arm, partial(self._note, run))
+        self._sessions = [*(other for other in self._sessions if other.alive), session]
         try:
             session.start(visit.first, report)
         except BaseException:
@@ -137,14 +141,7 @@ class TrainingBench(Bench):
         """Judge the arm's evidence. The first arm of each precision has its control run."""
         receipt, settings = run.receipt, self.config.arm[arm.name]
         if (precision := arm.parity.precision) and precision not in {*receipt.controls, *self._no_control}:
-            with run.progress.task(f"{precision} control") as report:
-                result = self._once(run, precision, report)
-            receipt.controls = receipt.controls | result.controls
-            if (control := result.controls.get(precision)) is None:
-                self._no_control.add(precision)
-                receipt.warnings.append(f"The {precision} control did not run, so limits are loose: {result.reason}")
-            elif receipt.reference and (rough := Yardstick(receipt.reference, control, precision).too_rough()):
-                receipt.warnings.append(f"{rough}.")
+            self._control(run, precision)
         arm.parity = judge(arm.parity, receipt)
         # Evidence that fails also explains a loss that stopped being finite later on.
         if arm.parity.passed is False:
@@ -154,6 +151,27 @@ class TrainingBench(Bench):
             arm.reason = f"{(arm.reason or '').removesuffix(hint)}{hint}"
         if arm.peak_flops and receipt.model and not receipt.model.flops_per_token:
             arm.utilization_reason = "the FLOPs of this model or of packed documents are not counted"
+
+    @property
+    def _alone(self) -> bool:
+        return not any(session.alive for session in self._sessions)
+
+    def _control(self, run: Run, precision: Precision) -> None:
+        """One that finds no room beside the arms runs once they have ended, and they are then judged again."""
+        if precision in self._crowded_out and not self._alone:
+            return
+        with run.progress.task(f"{precision} control") as report:
+            result = self._once(run, precision, report)
+        receipt = run.receipt
+        receipt.controls = receipt.controls | result.controls
+        if control := result.controls.get(precision):
+            if receipt.reference and (rough := Yardstick(receipt.reference, control, precision).too_rough()):
+                receipt.warnings.append(f"{rough}.")
+        elif result.crowded and not self._alone:
+            self._crowded_out.add(precision)
+        else:
+            self._no_control.add(precision)
+            receipt.warnings.append(f"The {precision} control did not run, so limits are loose: {result.reason}")
 
     def _search(self, run: Run, name: str, report: Report) -> None:
         """Short timings in fresh processes, from the whole batch down, until a size is slower than a larger one."""
@@ -211,5 +229,5 @@ class TrainingBench(Bench):
             arms[name] = arms[name].model_copy(update={"micro_batch": micro_batch})
         config, scratch = self.config.model_copy(update={"arm": arms}), run.supervisor.scratch
         ranks = [(self.who(name, at), env) for at, env in enumerate(self.ranks(name))] if name else [(None, {})]
-        order = Order(config, name or "reference", scratch, self.runner, choices)
+        order = Order(config, name or "reference", scratch, self.runner, choices, self._alone)
         return Workers(run, order, scratch / f"{next(self._orders)}.order", ranks)

@@ -141,7 +141,7 @@ class Round:
     def _end(self, passes: int) -> None:
         """Rows are added once all workers have gone, as a control may then need their memory."""
         ended = dict(self.live)
-        for visit in ended:
+        for visit in reversed(ended):  # the baseline's checks come last, when they have the most room
             self._finish(visit, passes)
         for visit, session in ended.items():
             self.rows.add(visit, session.arm, self._label(visit))

@@ -10,6 +10,7 @@ from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.tracing.activations import peak_activation_bytes
 from ...optim.pipeline.tracing.timeline import Span, busy_seconds, with_transfers
 from ...receipts.families.pipeline import ideal_bubble
+from ...receipts.families.pipeline_details import MAX_EVENTS
 from ..worker.job import Job
 from ..worker.meters import Meter
 from .group import Group
@@ -24,6 +25,7 @@ def explain(job: Job, trainer: StagedTrainer, group: Group, meter: Meter) -> dic
     plan, batch = trainer.plan, job.batch(0)
     count = len(batch.ids) // trainer.micro_batch
     job.progress("tracing")
+    activation_bytes = _activation_bytes(trainer, batch)  # takes a step, whose peak the meter then has
     stages = group.gather(
         {
             "rank": trainer.rank,
@@ -31,13 +33,12 @@ def explain(job: Job, trainer: StagedTrainer, group: Group, meter: Meter) -> dic
             "layers": [[plan.layers(stage).start, plan.layers(stage).stop] for stage in trainer.stages],
             "parameters": sum(parameter.numel() for parameter in trainer.module.parameters()),
             "peak_memory_bytes": meter.peak_bytes(),
-            "peak_activation_bytes": _activation_bytes(trainer, batch),
+            "peak_activation_bytes": activation_bytes,
         }
     )
     facts: dict[str, Any] = {"schedule": plan.schedule, "partition": list(plan.partition)}
     facts |= {"micro_batches": count, "stages": stages}
-    if not group.seat.shared:
-        spans = _typical_step(trainer, group, batch)
+    if not group.seat.shared and len(spans := _typical_step(trainer, group, batch)) <= MAX_EVENTS:
         seconds = max(span.end for span in spans)
         for stage in stages:
             busy = busy_seconds(spans, stage["rank"])

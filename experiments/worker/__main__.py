@@ -35,8 +35,8 @@ def failure(error: BaseException) -> Result:
             reason = ". ".join(first_line(link).split(". ")[:2])
             return Result(status="oom", reason=reason, crowded=True)
         link = link.__cause__ or link.__context__
-    reason = f"{type(error).__name__}: {first_line(error)}"
-    return Result(status="failed", reason=reason, crowded=bool(TAKEN.search(reason)))
+    reason, diverged = f"{type(error).__name__}: {first_line(error)}", isinstance(error, FloatingPointError)
+    return Result(status="failed", reason=reason, crowded=bool(TAKEN.search(reason)), diverged=diverged)
 
 
 def results(path: Path, rank: int, requests: Iterator[Any]) -> Iterator[Result]:
@@ -54,7 +54,10 @@ def results(path: Path, rank: int, requests: Iterator[Any]) -> Iterator[Result]:
     order: Order = pickle.loads(path.read_bytes())
     job = Job(order.config, order.name, order.config.arm.get(order.name), order.folder, rank, progress)
     if (first := next(requests)) not in ("check", "start"):
-        yield run_reference(job) if first == "reference" else Result(controls={first: run_control(job, first)})
+        if first == "reference":
+            yield run_reference(job)
+        else:
+            yield Result(controls={first: run_control(job, first, order.alone)})
         return
     kept = beside(order.choices or path, rank, "choices")
     choices = json.loads(kept.read_bytes()) if kept.exists() else {}

@@ -41,7 +41,7 @@ def before_timing(training: Training, timer: Timer, meter: Meter) -> tuple[Evide
     evidence, peak = first_steps(training, timer, meter)
     training.job.progress("checking the step against its parts")
     evidence.step = probe_step(training.job, training.trainer, evidence)
-    training.restarted = training.steps
+    training.restarted, training.loss = training.steps, 0.0  # a graph may have overwritten that loss since
     return evidence, peak
 
 

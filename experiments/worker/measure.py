@@ -54,7 +54,8 @@ class Measurement:
     def time(self) -> Result:
         self._passes += 1
         self.job.progress(f"pass {self._passes}")
-        sample = self.timer.one_pass(self.training, self.job.config.protocol.min_pass_s)
+        least = self.job.config.protocol.pass_seconds(on_cpu=self.subject.meter.device.type == "cpu")
+        sample = self.timer.one_pass(self.training, least)
         if not math.isfinite(float(self.training.loss)):
             raise FloatingPointError(f"the loss is not finite after {self.training.steps} steps")
         return Result(sample=sample)
@@ -68,6 +69,7 @@ class Measurement:
         arm.peak_flops, arm.utilization_reason = peak_flops(meter.device.name, subject.precision, meter.device.count)
         self.job.progress("checking that it still trains")
         arm.parity = Parity(after=[after_timing(self.training, subject.gather)])
+        meter.reset_peak()  # the checks' copies are no part of what the details measure
         arm.details = subject.details()
         return Result(arm=arm, steps=self.training.steps)
 
@@ -78,8 +80,9 @@ class Measurement:
 
 
 def _of_ranks(rooms: list[Room]) -> Room:
-    """Ranks may share the memory, so what they hold is added up."""
-    return Room(held=sum(one.held for one in rooms), free=min(one.free for one in rooms), total=rooms[0].total)
+    """The fullest of the places. What ranks hold in the same one is added up."""
+    sums = [one.model_copy(update={"held": sum(r.held for r in rooms if r.place == one.place)}) for one in rooms]
+    return max(sums, key=lambda one: one.held / max(one.free, 1))
 
 
 def _builder(job: Job, runner: str) -> Callable[[Job], Subject]:

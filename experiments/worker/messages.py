@@ -27,6 +27,8 @@ class Order:
     runner: str
     choices: Path | None = None
     """Beside this, each rank keeps what it chose by racing, for the arm's later processes."""
+    alone: bool = True
+    """Whether no arm's worker is alive beside this one."""
 
 
 class Room(BaseModel):
@@ -35,6 +37,8 @@ class Room(BaseModel):
     held: int
     free: int
     total: int
+    place: str = ""
+    """The same for ranks that share this memory."""
 
 
 class Result(BaseModel):
@@ -43,6 +47,7 @@ class Result(BaseModel):
     timed_out: bool = False
     crowded: bool = False
     """Other arms that were alive may have caused this failure."""
+    diverged: bool = False
     arm: Arm | None = None
     sample: Sample | None = None
     room: dict[str, Room] = {}

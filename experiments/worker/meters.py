@@ -1,6 +1,7 @@
 """What a worker reads off its device: its name, peak memory and energy."""
 
 import contextlib
+import platform
 import re
 from pathlib import Path
 
@@ -89,10 +90,11 @@ def room(meter: Meter) -> dict[str, Room]:
     with contextlib.suppress(OSError, ValueError):  # a container's limit, unless it reads "max"
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     held = max(Meter.peak_bytes(meter) or 0, psutil.Process().memory_info().rss)
-    found = {"host memory": Room(held=held, free=host.available, total=total)}
+    found = {"host memory": Room(held=held, free=host.available, total=total, place=platform.node())}
     if meter.device.type != "cpu" and torch.cuda.is_initialized():
         free, total = torch.cuda.mem_get_info()
-        found[meter.device.name] = Room(held=torch.cuda.memory_reserved() + CONTEXT_BYTES, free=free, total=total)
+        held, card = torch.cuda.memory_reserved() + CONTEXT_BYTES, torch.cuda.get_device_properties().uuid
+        found[meter.device.name] = Room(held=held, free=free, total=total, place=str(card))
     elif meter.device.type != "cpu" and (total := meter.device.memory_bytes or 0):
         found[meter.device.name] = Room(held=meter.peak_bytes() or 0, free=total, total=total)
     return found

@@ -127,19 +127,19 @@ def run_reference(job: Job) -> Result:
     return Result(reference=evidence, controls=controls, model=facts, devices=[meter.device], drivers=meter.drivers)
 
 
-def run_control(job: Job, precision: Precision) -> Evidence:
+def run_control(job: Job, precision: Precision, alone: bool = True) -> Evidence:
     """Train in this precision from the weights that the reference wrote."""
-    return _train(job, job.transformers_model(torch.device("cpu")), torch_device(job.config.device), precision)
+    return _train(job, job.transformers_model(torch.device("cpu")), torch_device(job.config.device), precision, alone)
 
 
-def _train(job: Job, model: Any, device: torch.device, control: Precision | None) -> Evidence:
-    """From the initial weights, and on the CPU where the GPU is too small."""
+def _train(job: Job, model: Any, device: torch.device, control: Precision | None, alone: bool = True) -> Evidence:
+    """From the initial weights, and on the CPU where the GPU is too small even with no arm on it."""
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     try:
         return _evidence(job, model.to(device), control)
     except torch.OutOfMemoryError:
-        if device.type == "cpu":
+        if device.type == "cpu" or not alone:
             raise
     model.zero_grad()
     model.cpu()

@@ -6,6 +6,14 @@ import torch
 from torch import Tensor
 
 
+def leaves_room(device: torch.device) -> bool:
+    """Whether an eager step fits beside the graphs. Their activations keep a pool that eager code cannot use."""
+    torch.cuda.empty_cache()
+    (free, total), reserved = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - reserved
+    return min(free, allowed) > 1.25 * (reserved - torch.cuda.memory_allocated(device))
+
+
 class Graphed:
     """Each call does the work of `function` exactly once: the first eagerly, the rest by replay.
 

@@ -14,7 +14,7 @@ from ..model import Llama
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, TorchTrainer
 from . import support
-from .graph import Graphed
+from .graph import Graphed, leaves_room
 from .networks import CompactNetwork, Network, TransformersNetwork
 from .optimizer import optimizer_for
 from .options import StepOptions
@@ -106,6 +106,7 @@ class TrainStep(TorchTrainer):
         return loss
 
     def gradients(self, batch: Batch) -> dict[str, Tensor]:
+        self._make_room()
         with self._context():
             self._upload(batch)
             self._backward()
@@ -114,6 +115,7 @@ class TrainStep(TorchTrainer):
         return gradients
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
+        self._make_room()
         self.optimizer.load_gradients(self.network.named, gradients)
         with self._context():
             self.optimizer.set_lr(lr)
@@ -160,6 +162,12 @@ class TrainStep(TorchTrainer):
                 view.copy_(state[part][name])
         if (random := state.get("random", {}).get(self.device.type)) is not None:
             self._generator().set_state(random.cpu())
+
+    def _make_room(self) -> None:
+        """For work outside the graph. A graph that has to go is captured again by the next steps."""
+        if self._graphed and not leaves_room(self.device):
+            self._graphed = None
+            torch.cuda.empty_cache()
 
     def _generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.device.index] if self._inputs.is_cuda else torch.default_generator

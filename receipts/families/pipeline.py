@@ -35,7 +35,12 @@ class Pipeline(Family):
         yield from super().problems(receipt)
         for arm in receipt.arms:
             if not own(receipt, arm):
-                for where, stated, derived, rounding in _traced(PipelineDetails.of(arm)):
+                facts = PipelineDetails.of(arm)
+                if "projection" in arm.details and not (facts.projection and facts.projection.inputs):
+                    yield f"arms.{arm.name}.details.projection: its inputs are missing or malformed"
+                if "bubble" in arm.details and not (facts.bubble and facts.timeline and facts.stages):
+                    yield f"arms.{arm.name}.details.bubble: its timeline or stages are missing or malformed"
+                for where, stated, derived, rounding in _traced(facts):
                     if stated is None or not math.isclose(stated, derived, rel_tol=1e-9, abs_tol=rounding):
                         yield f"arms.{arm.name}.details.{where}: the receipt says {stated}, its data gives {derived}"
 

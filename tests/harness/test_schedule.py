@@ -255,3 +255,24 @@ def test_the_interval_holds_the_ratio_and_inverts_with_it(seed, noise, gain, apa
     there, back = stats.ratio(*made.arms[::-1], made), stats.ratio(*made.arms, made)
     assert there.low < there.middle < there.high
     assert back == pytest.approx((1 / there.middle, 1 / there.high, 1 / there.low))
+
+
+@pytest.mark.parametrize("ever_fits", [True, False])
+def test_a_control_with_no_room_runs_once_the_arms_have_ended_or_is_missed_aloud(call, workers, monkeypatch, ever_fits):
+    ask = Worker.ask
+
+    def crowded_control(worker, request, report):
+        if request == "bf16" and (len(workers.alive) > 1 or not ever_fits):
+            return Result(status="oom", reason="no room", crowded=True)
+        result = ask(worker, request, report)
+        if request == "reference":
+            del result.controls["bf16"]
+        return result
+
+    monkeypatch.setattr(Worker, "ask", crowded_control)
+    workers.rates["bf16"] = 2000.0
+    made, done = measured(call, *THREE)
+    said = " ".join(done.out.split())
+    assert ("bf16" in made.controls, "the training is unchanged" in said) == (ever_fits, ever_fits)
+    assert ("The bf16 control did not run" in said) != ever_fits
+    assert ("bf16 has no control" in call("verify", done.row("Receipt:").split()[1]).out) != ever_fits

@@ -135,6 +135,24 @@ def test_a_graph_follows_the_schedule_and_the_batches():
     assert worst_error(graphed.weights(), plain.weights()) < 1e-5
 
 
+@gpu
+def test_a_graph_makes_way_for_eager_gradients_that_would_not_fit_beside_it():
+    stream = list(batches(shapes=[(2048, 128)] * 6))
+    graphed, plain = step_of(GRAPHED), step_of(KERNELS)
+    train(plain, stream[:3])
+    expected = {name: x.cpu() for name, x in plain.gradients(stream[3]).items()}
+    train(plain, stream[3:], 3)
+    train(graphed, stream[:3])
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.2 * torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
+    try:
+        assert worst_error(graphed.gradients(stream[3]), expected) < 1e-4
+        train(graphed, stream[3:], 3)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert worst_error(graphed.weights(), plain.weights()) < 1e-4
+
+
 @pytest.mark.parametrize(("before", "after"), [(COMPACT, COMPACT), (StepOptions(), replace(COMPACT, optimizer="flat"))])
 def test_a_resumed_run_matches_an_uninterrupted_one(before, after, tmp_path):
     stream, whole, resumed = list(batches()), step_of(before), step_of(after, seed=9)

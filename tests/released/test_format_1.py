@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
+from simulation import resealed
 
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.receipts.verify import ReceiptError, load
@@ -245,3 +246,11 @@ def test_outside_commands_run_again_only_under_the_flag(again, command, name):
 def test_reproduce_says_what_it_lacks(command, name, words, refusal):
     status, text = command("reproduce", path(name), *words)
     assert status == 2 and refusal in text
+
+
+@pytest.mark.parametrize("source", ["timeline", "stages"])
+def test_a_bubble_does_not_verify_without_what_it_was_taken_from(call, source):
+    forged = resealed(Path(__file__).parent / "fixtures/pipeline.json", lambda made: made.arms[0].details.pop(source))
+    done = call("verify", forged)
+    assert done.status == 1
+    assert "details.bubble" in done.out + done.err

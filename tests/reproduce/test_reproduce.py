@@ -55,7 +55,7 @@ def test_real_workers_repeat_the_training_from_the_stored_config(call, tmp_path)
     )
     done = call("reproduce", saved(theirs, "theirs.json"))
     (new,) = receipts()
-    assert (done.row("compact:"), new.arms[0].status) == ("compact: oom -> ok", "ok")
+    assert (done.status, new.arms[0].status) == (0, "ok")
     assert new.reference.losses == pytest.approx(expected.reference.losses, rel=1e-6)
 
 

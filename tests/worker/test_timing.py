@@ -8,6 +8,8 @@ from gpu_receipts.experiments.harness.training import TrainingBench
 from gpu_receipts.experiments.machine.peaks import peak_flops
 from gpu_receipts.experiments.worker import measure
 from gpu_receipts.experiments.worker.job import Job, Subject
+from gpu_receipts.experiments.worker.measure import _of_ranks
+from gpu_receipts.experiments.worker.messages import Room
 from gpu_receipts.experiments.worker.meters import Meter
 from gpu_receipts.experiments.worker.timing import Timer
 from gpu_receipts.receipts import stats
@@ -81,3 +83,8 @@ def test_a_gpu_outside_the_table_has_a_reason_and_no_peak():
     peak, reason = peak_flops("NVIDIA H200 NVL", "bf16")
     assert peak is None
     assert "NVIDIA H200 NVL" in reason
+
+
+def test_ranks_add_up_their_memory_only_where_they_share_it():
+    rooms = [Room(held=held, free=50, total=80, place=place) for held, place in ((10, "a"), (15, "b"), (8, "a"))]
+    assert (_of_ranks(rooms).held, _of_ranks(rooms[:2]).held) == (18, 15)
