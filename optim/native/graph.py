@@ -1,9 +1,16 @@
 """Run a function of fixed tensors as one CUDA graph."""
 
+import gc
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+
+def release_memory() -> None:
+    """An autograd graph that is garbage holds its tensors, and ties the weights' nodes to the stream that it ran on."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def leaves_room(device: torch.device) -> bool:
@@ -26,10 +33,14 @@ class Graphed:
         self._warm = False
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
+    def forget(self) -> None:
+        """Start over with an eager call. The stream stays, so its cuBLAS workspaces and autograd nodes still serve."""
+        self._warm, self._captured = False, None
+
     def __call__(self, function: Callable[[], Tensor]) -> Tensor:
         if not self._warm:
             # cuBLAS and autograd keep state for each stream, so the eager call uses the one that will be captured.
-            torch.cuda.empty_cache()
+            release_memory()
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 result = function()

@@ -14,7 +14,7 @@ from ..model import Llama
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, TorchTrainer
 from . import support
-from .graph import Graphed, leaves_room
+from .graph import Graphed, leaves_room, release_memory
 from .networks import CompactNetwork, Network, TransformersNetwork
 from .optimizer import optimizer_for
 from .options import StepOptions
@@ -166,8 +166,8 @@ class TrainStep(TorchTrainer):
     def _make_room(self) -> None:
         """For work outside the graph. A graph that has to go is captured again by the next steps."""
         if self._graphed and not leaves_room(self.device):
-            self._graphed = None
-            torch.cuda.empty_cache()
+            self._graphed.forget()
+            release_memory()
 
     def _generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.device.index] if self._inputs.is_cuda else torch.default_generator
@@ -187,8 +187,9 @@ class TrainStep(TorchTrainer):
         if self.options.precision == "fp8":  # its products take whole groups of 16 tokens
             length += -length % 16
         inputs = batch.padded_to(sequences, length).upload(self.device, self._inputs)
-        if inputs is not self._inputs:
-            self._graphed, self._inputs = None, inputs
+        if inputs is not self._inputs and self._graphed:
+            self._graphed.forget()
+        self._inputs = inputs
         self._scale.fill_(1 / max(batch.target_count, 1))
 
     def _shape_for(self, sequences: int, length: int) -> tuple[int, int]:
