@@ -88,6 +88,8 @@ class Workers:
     """Multiplies the time of each pass, in the order of the passes."""
     held: dict = field(default_factory=dict)
     """By arm, how much it takes of the device's 100 units of memory. Other arms take 1."""
+    checks_fit: Callable = lambda arm: True
+    """Given an arm's settings, whether its last checks have room."""
     alive: list = field(default_factory=list)
     passes: list = field(default_factory=list)
     """The arm of every pass."""
@@ -118,6 +120,8 @@ class Worker:
             seconds = tokens / self.rate * workers.noise.uniform(0.998, 1.002) * workers.pace(name)
             return Result(sample=Sample(tokens=tokens, steps=1, seconds=seconds))
         row = Arm(name=name, role=config.arm[name].role, status="ok", device=workers.device.name, setup_seconds=2.0)
+        if request == "finish" and not workers.checks_fit(config.arm[name]):
+            return Result(status="oom", reason="it is oom")
         if request == "finish":
             return Result(arm=row.model_copy(update={"peak_memory_bytes": 2**30, "parity": Parity(after=[AFTER])}))
         rate = workers.rates.get(name, 1000.0)

@@ -184,6 +184,8 @@ class TrainingBench(Bench):
                 session.start(False, labelled)
                 for _ in range(SEARCH_PASSES):
                     session.time(0, labelled)
+                if session.arm.status == "ok" and stats.rate(session.arm.samples) > best:
+                    session.finish(labelled)  # a size that wins must have room for the checks too
             rate = stats.rate(session.arm.samples) if session.arm.status == "ok" else 0.0
             trials[str(size)] = rate or session.arm.status
             if best and rate <= best:

@@ -88,6 +88,15 @@ def test_each_round_has_fresh_processes_and_at_least_the_passes_asked_for(call, 
     assert [sample.round for sample in made.arms[1].samples] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
 
+def test_a_search_passes_over_a_size_that_trains_and_has_no_room_for_the_checks(call, workers):
+    workers.rates["twin"] = lambda config: 100.0 * config.arm["twin"].micro_batch
+    workers.checks_fit = lambda arm: arm.micro_batch != 8
+    twin = measured(call, *TWINS, "workload.batch_size=8", "+arm.twin.micro_batch=search")[0].arms[1]
+    trials = twin.details["micro_batch_search"]
+    assert (list(trials), trials["8"], twin.status) == (["8", "4", "2"], "oom", "ok")
+    assert twin.tokens_per_s == pytest.approx(400, rel=0.01)
+
+
 def test_a_pass_that_was_left_out_does_not_verify(call, workers):
     path = measured(call, *TWINS, "protocol.passes=9")[1].row("Receipt:").split()[1]
 
