@@ -2,12 +2,13 @@ import os
 import tempfile
 from dataclasses import dataclass
 
+import forking
 import pytest
 from hypothesis import HealthCheck, settings
 from simulation import Workers
 
 from gpu_receipts.experiments.cli import main
-from gpu_receipts.experiments.harness import training
+from gpu_receipts.experiments.harness import processes, training
 from gpu_receipts.experiments.machine import conditions, environment
 
 os.environ["WANDB_MODE"] = "offline"
@@ -42,6 +43,12 @@ def alone(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", scratch)
     monkeypatch.setattr(tempfile, "tempdir", scratch)
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Real workers that are spared their imports."""
+    monkeypatch.setattr(processes, "subprocess", forking.from_a_server())
 
 
 @pytest.fixture

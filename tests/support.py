@@ -16,8 +16,10 @@ QUICK = (
 )
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "gpu_receipts.experiments", *map(str, arguments)]
+def command(*arguments, forked=False):
+    """With `forked`, the workers are spared their imports."""
+    program = [str(Path(__file__).with_name("forking.py"))] if forked else ["-m", "gpu_receipts.experiments"]
+    return [sys.executable, *program, *map(str, arguments)]
 
 
 def user_environment(**extra):
@@ -27,10 +29,10 @@ def user_environment(**extra):
     return inherited | {"PYTHONPATH": paths} | extra
 
 
-def cli(*arguments, cwd=None, **variables):
+def cli(*arguments, cwd=None, forked=False, **variables):
     """Run `gpu-receipts` in a process of its own."""
-    environment = user_environment(**variables)
-    return subprocess.run(command(*arguments), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    argv, environment = command(*arguments, forked=forked), user_environment(**variables)
+    return subprocess.run(argv, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
 
 
 def only_receipt(folder):

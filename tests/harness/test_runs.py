@@ -9,9 +9,9 @@ import subprocess
 import time
 from pathlib import Path
 
+import forking
 import psutil
 import pytest
-from pipeline import forking
 from support import QUICK, cli, command, only_receipt, small_model, user_environment
 
 from gpu_receipts.experiments.cli import main
@@ -30,9 +30,7 @@ def misbehaving(*names):
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """One run from a folder that has an `optim` of its own."""
     folder = tmp_path_factory.mktemp("mixed")
-    (folder / "optim.py").write_text("raise SystemExit('imported')")
     (folder / "diary.txt").write_text(SENTENCE * 5)
     done = cli(
         *("run", *QUICK, f"data.path={folder}/diary.txt", "token_budget=1e9", "protocol.min_pass_s=0.2"),
@@ -40,6 +38,7 @@ def mixed(tmp_path_factory):
         *("+arm.base={model:compact,role:baseline}", "+arm.twin.extends=base"),
         "arms=[base,crash,out_of_memory,leak,never_update,graph,twin]",
         cwd=folder,
+        forked=True,
         HF_TOKEN=SECRET,
     )
     receipt, path = only_receipt(folder / "runs")
@@ -137,7 +136,10 @@ def alive(pid):
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_run_leaves_a_valid_partial_receipt_and_nothing_else(tmp_path, sent, status):
-    arguments = command("run", *QUICK, *misbehaving("hang"), "+arm.first.model=compact", "arms=[first,hang]")
+    """From a folder that has an `optim` of its own. The run that is killed has workers as a user's are started."""
+    (tmp_path / "optim.py").write_text("raise SystemExit('imported')")
+    arms = *misbehaving("hang"), "+arm.first.model=compact", "arms=[first,hang]"
+    arguments = command("run", *QUICK, *arms, forked=sent == signal.SIGINT)
     # A shell's background jobs ignore SIGINT, and so would this process.
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(arguments, cwd=tmp_path, env=user_environment(), preexec_fn=listen) as parent:
@@ -167,7 +169,7 @@ def test_another_architecture_gets_the_rungs_that_do_not_need_the_compact_model(
     """GPT-2 from a folder, with its weights and its dropout. A disabled compiler must not pass as hf-compile."""
     small_model("gpt2", vocab_size=300).save_pretrained(tmp_path / "gpt2")
     source = f"model.source={tmp_path}/gpt2", "model.pretrained=true", f"out={tmp_path}/out"
-    done = cli("run", *QUICK, *source, "arms=[compact,tuned,hf-compile]", TORCHDYNAMO_DISABLE="1")
+    done = cli("run", *QUICK, *source, "arms=[compact,tuned,hf-compile]", forked=True, TORCHDYNAMO_DISABLE="1")
     receipt, _ = only_receipt(tmp_path / "out")
     compact, tuned, peer = receipt.arms
     assert (done.returncode, compact.status, tuned.status, peer.status) == (0, "unsupported", "ok", "unsupported")

@@ -4,9 +4,10 @@ import itertools
 import sys
 from functools import cache
 
+import forking
 import pytest
 import torch
-from pipeline import forking, scenarios
+from pipeline import scenarios
 from pipeline.scenarios import CASES, COUNTS, LAYERS, LR, SETTINGS, Case, batch_of, copies, training_batches
 from support import small_model, user_environment, worst_error
 

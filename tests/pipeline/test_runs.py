@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import forking
 import psutil
 import pytest
-from pipeline import forking
 from support import only_receipt, user_environment
 from tracking.test_trackers import records
 

@@ -190,7 +190,7 @@ def test_pictures_are_drawn(command, tmp_path):
 
 
 @pytest.fixture
-def again(command, tmp_path):
+def again(command, forked, tmp_path):
     """Reproduces a fixture, and checks all that does not depend on the clock. Returns the new arms by name."""
 
     def run(name, arms, *words):

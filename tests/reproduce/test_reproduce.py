@@ -47,7 +47,7 @@ def test_the_same_result_is_reproduced_from_the_receipt_alone(call, original):
     assert (new.origin.id, new.origin.digest, new.origin.relation) == (old.id, old.digest, "rerun")
 
 
-def test_real_workers_repeat_the_training_from_the_stored_config(call, tmp_path):
+def test_real_workers_repeat_the_training_from_the_stored_config(call, forked, tmp_path):
     shape = "workload.batch_size=2", "workload.seq_len=16", "workload.seed=5", "workload.lr=0.002"
     job, expected = prepared_job(tmp_path, "protocol=quick", "arms=[compact]", *shape)
     theirs = receipt(
@@ -158,7 +158,8 @@ def test_a_local_model_is_asked_for_and_checked_before_any_arm(call, original, w
         ("tracker", {"name": "wandb", "entity": "theirs"}, "sets tracker"),
         ("hydra", {"run": {"dir": "elsewhere"}}, "sets hydra"),
         ("every_arm", {"factory": "theirs:build"}, "sets every_arm"),
-        ("family", "command", "another family"),
+        ("family", "command", "the config says command"),
+        ("family", None, "another family"),
         ("_target_", "theirs.build", "no such key"),
         ("arm", [], "does not describe its arms"),
         ("arm.bf16.extends", "eager", "sets extends"),

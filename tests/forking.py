@@ -1,6 +1,6 @@
 """Real workers without their imports: each is forked from a process that has made them once.
 
-A fresh worker spends five seconds importing, and these tests start about sixty. Run as a script, this file is the
+A fresh worker spends five seconds importing, and the tests start about a hundred. Run as a script, this file is the
 `gpu-receipts` command with workers forked from itself.
 """
 
