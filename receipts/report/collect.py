@@ -74,7 +74,6 @@ def _read(source: str) -> Receipt | tuple[int, str]:
         return 2, str(error)
     if problems:
         return 1, f"does not verify: {problems[0][:300]}"
-    receipt.controls = {}
-    for evidence in filter(None, [receipt.reference, *(arm.parity for arm in receipt.arms)]):
+    for evidence in filter(None, [receipt.reference, *receipt.controls.values(), *(a.parity for a in receipt.arms)]):
         evidence.gradients = evidence.update = evidence.optimizer = {}
     return receipt

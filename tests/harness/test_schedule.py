@@ -283,5 +283,6 @@ def test_a_control_with_no_room_runs_once_the_arms_have_ended_or_is_missed_aloud
     made, done = measured(call, *THREE)
     said = " ".join(done.out.split())
     assert ("bf16" in made.controls, "the training is unchanged" in said) == (ever_fits, ever_fits)
+    assert call("report", "runs", "--out", "report.html").out.splitlines()[-1] == done.out.splitlines()[-1]
     assert ("The bf16 control did not run" in said) != ever_fits
     assert ("bf16 has no control" in call("verify", done.row("Receipt:").split()[1]).out) != ever_fits
