@@ -1,6 +1,7 @@
 """The processes of one launch of an arm. They stay alive between requests, frozen."""
 
 import contextlib
+import os
 import pickle
 import subprocess
 import sys
@@ -15,6 +16,10 @@ from ..worker.messages import ANSWERED, Order, Request, Result, beside
 from .bench import Run
 from .processes import POLL_SECONDS, Child, Ending, wait
 from .progress import Report
+
+# glibc gives freed memory back by thresholds that follow a process's history. Two processes of the same code then
+# fault in different numbers of pages at every step, which sets them several percent apart on a CPU.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 class Launch(Protocol):
@@ -49,8 +54,10 @@ class Workers:
         path.write_bytes(pickle.dumps(order))
         # -P keeps the user's folder off the module path, where their `optim` or `random.py` would shadow ours.
         argv = [sys.executable, "-P", "-m", "gpu_receipts.experiments.worker", str(path)]
+        heap = {name: os.environ.get(name, value) for name, value in STEADY_HEAP.items()}
         with contextlib.ExitStack() as stack:
-            for rank, (_, env) in enumerate(ranks):
+            for rank, (_, own) in enumerate(ranks):
+                env = {**heap, **own}
                 with beside(path, rank, "log").open("wb") as log:
                     started = run.supervisor.start([*argv, str(rank)], env, subprocess.PIPE, log, subprocess.PIPE)
                     self._children.append(child := stack.enter_context(started))
