@@ -16,7 +16,7 @@ run: .venv/.run
 	$(BIN)/gpu-receipts report runs --out runs/report.html
 
 test: lint types imports
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check .
