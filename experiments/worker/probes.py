@@ -117,22 +117,19 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
         watched.apply(gradients, LR, sign)
         return update(LR)
 
-    # With the loud gradient in the second moments already, Adam answers to it almost linearly. They still grow each
-    # time, so the step is held against the mean of one `apply` before it and one after. Opposite signs cancel momentum.
+    # With the loud gradient in the second moments already, Adam answers to it almost linearly. These signs leave no
+    # momentum. What is compared is taken again at the step's own weights: on trained ones, a small move can double it.
     gradients = watched.gradients(loud)
-    for sign in (1, -1):
+    for sign in (1, -1, -1, 1):
         watched.apply(gradients, 0.0, sign)
     losses.append(float(trainer.step(batch, 2 * LR)))
     first, first_echo = update(2 * LR), echo()
-    earlier, undone = added(applied(1), first_echo), applied(-1)
     gradients.clear()
     gradients, before = watched.gradients(loud), watched.weights
     trainer.step(loud, LR)
     second = update(LR)
     unmoved = [name for name, weight in watched.weights.items() if name != MARKS and weight.equal(before[name])]
-    second_echo, by_step, undone = echo(), added(second, undone), applied(-1)
-    redone = applied(1)
-    by_apply = each(lambda a, b: (a + b) / 2, earlier, added(redone, undone))
+    second_echo, undone, redone = echo(), applied(-1), applied(1)
     # That left a gradient behind, of which a step that coasts must show nothing.
     faint_loss = float(trainer.step(replace(loud, target_count=HUGE_COUNT), LR))
     coasting, last_echo = update(LR), echo()
@@ -153,7 +150,7 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
         losses=list(map(number, losses)),
         still=still,
         rate=Movement(tensors=rate.tensors),
-        gradient=watched.compare(by_apply, by_step, LR),
+        gradient=watched.compare(added(redone, undone), added(second, first_echo), LR),
         coasting=Movement(tensors=watched.compare(between, coasting, LR).tensors),
         coasted=abs(faint_loss) < 1e-5 * abs(losses[0]),
         decay=_extra_decay(watched, between, coasting),

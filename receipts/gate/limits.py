@@ -40,7 +40,7 @@ SEQUENCE = 0.25  # one that was dropped or trained twice is off by 1
 SEQUENCE_MOVEMENT = 0.5
 LATE_RATE = 0.05
 LATE_DECAY = 0.01
-LATE_GRADIENT = 0.5  # a missing one is off by 1, and Adam's curvature alone makes about 0.1
+LATE_GRADIENT = 0.5  # a missing one is off by 1, and Adam's curvature alone makes about 0.15
 
 
 def limit(check: str, precision: Precision, control_error: float | None) -> float:
