@@ -47,3 +47,17 @@ def test_the_same_arm_with_no_fault_passes(small, precision):
 )
 def test_an_honest_arm_passes_with_other_settings(tmp_path, settings):
     assert verdict(*prepared_job(tmp_path, *SMALL, f"workload.{settings}"), None, "fp32").failures == []
+
+
+def test_an_honest_arm_passes_where_a_small_move_changes_the_gradient(small):
+    job, result = small
+    subject = faulty_arms.build(job, None, "fp32")
+
+    def judge(found):
+        if not found.after:  # touchier than trained weights, and alike in `step` and `gradients`
+            for weight in subject.trainer.model.parameters():
+                weight.register_hook(lambda gradient, weight=weight: gradient * (1e6 * weight.detach()).cos().sign())
+        return judged(found, job, result, "fp32")
+
+    parity = examine(job, subject, judge, steps=1)
+    assert (parity.failures, len(parity.after)) == ([], 1)
