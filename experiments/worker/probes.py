@@ -117,8 +117,8 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
         watched.apply(gradients, LR, sign)
         return update(LR)
 
-    # With the loud gradient in the second moments already, Adam answers to it almost linearly. These signs leave no
-    # momentum. What is compared is taken again at the step's own weights: on trained ones, a small move can double it.
+    # With the loud gradient in the second moments already, Adam answers to it almost linearly. These signs leave
+    # little momentum. The gradient is taken again at the step's own weights: a small move can change it entirely.
     gradients = watched.gradients(loud)
     for sign in (1, -1, -1, 1):
         watched.apply(gradients, 0.0, sign)
