@@ -19,6 +19,7 @@ from gpu_receipts.optim.native.kernels import (
     attention,
     cross_entropy,
     epilogue,
+    nf4,
     norm,
     rope,
     softmax,
@@ -55,6 +56,9 @@ def launch_everything() -> None:
     low, b, a = bf16(rows, rank := epilogue.MOST_RANK), bf16(2 * spec.feed_forward, rank), bf16(rank, spec.feed_forward)
     epilogue.forward(x, bf16(2 * spec.feed_forward, spec.hidden), lean=True, low_rank=(low, b))
     epilogue.backward(x, bf16(spec.hidden, spec.feed_forward), gate_up, lean=True, low_rank=(low, a))
+    packed, scales = torch.empty(4096, dtype=torch.uint8), SimpleNamespace(code=flat, absmax=flat, blocksize=256)
+    state = SimpleNamespace(code=flat, absmax=packed, blocksize=64, nested=True, state2=scales, offset=scalar)
+    nf4.widen(packed, state, x)
     targets = torch.zeros(rows, dtype=torch.int64)
     cross_entropy.to_gradient(bf16(rows, spec.vocab), targets, scalar)
     softmax.logit_gradients(x, bf16(spec.vocab, spec.hidden), targets, scalar)

@@ -46,6 +46,17 @@ class Adapter(nn.Module):
         return F.linear(F.linear(x, self.a.cast(x.dtype)) * self.scale, b if self.mask is None else b * self.mask)
 
 
+def widen(data: Tensor, state: Any, out: Tensor) -> None:
+    """Write out a weight that bitsandbytes holds in four bits. `state` has its scales."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state.dtype = out.dtype
+    if data.is_cuda:
+        dequantize_4bit(data, state, out=out)
+    else:  # where bitsandbytes takes no `out`
+        out.copy_(dequantize_4bit(data, state))
+
+
 class Frozen(Matrix):
     """Kept in the products' own precision or in bitsandbytes' four bits, with no master copy and no gradient."""
 
@@ -57,6 +68,7 @@ class Frozen(Matrix):
         With `share`, a weight of theirs that has this type and device becomes a view of ours, so it is not held twice.
         """
         super().__init__(0, 0)
+        self.widen = widen
         bases = {name: getattr(layer, "base_layer", layer) for name, (layer, _) in layers.items()}
         self._packed = {
             name: _packed(base.weight, device) for name, base in bases.items() if hasattr(base.weight, "quant_state")
@@ -71,16 +83,10 @@ class Frozen(Matrix):
     def cast(self, dtype: torch.dtype) -> Tensor:
         if not self._packed:
             return self.weight.to(dtype)
-        from bitsandbytes.functional import dequantize_4bit
-
         heights, widths = zip(*(state.shape for _, state in self._packed.values()), strict=True)
         weight = self.weight.new_empty(sum(heights), widths[0], dtype=dtype)
         for (data, state), rows in zip(self._packed.values(), weight.split(heights), strict=True):
-            state.dtype = dtype
-            if data.is_cuda:
-                dequantize_4bit(data, state, out=rows)
-            else:  # where bitsandbytes takes no `out`
-                rows.copy_(dequantize_4bit(data, state))
+            self.widen(data, state, rows)
         return weight
 
     def parts(self, name: str, rows: slice) -> dict[str, Part]:

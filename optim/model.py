@@ -95,8 +95,8 @@ class Llama(nn.Module):
 
     By default `first` and `last` follow from the range; state them for a stage that holds no layer. Weights are fp32
     and hold nothing until `load`. Products run in `dtype`, and the residual stream is kept in `stream_dtype`. With
-    `recompute`, layers keep only their inputs and run again in the backward pass. `cuts` says whether the range starts
-    after its first layer's attention, and whether it ends before its last layer's MLP.
+    `recompute`, all but the last `kept_layers` keep only their inputs and run again in the backward pass. `cuts` says
+    whether the range starts after its first layer's attention, and whether it ends before its last layer's MLP.
     """
 
     def __init__(
@@ -111,13 +111,14 @@ class Llama(nn.Module):
         ops: Ops | None = None,
         recompute: bool = False,
         cuts: tuple[bool, bool] = (False, False),
+        kept_layers: int = 0,
     ) -> None:
         super().__init__()
         self.layers = range(spec.layers) if layers is None else layers
         if not 0 <= self.layers.start <= self.layers.stop <= spec.layers or self.layers.step != 1:
             raise ValueError(f"expected consecutive layers within range({spec.layers}), found {self.layers}")
         self.spec, self.ops, self.recompute = spec, ops or Ops(), recompute
-        self.dtype, self.stream_dtype = dtype, stream_dtype
+        self.dtype, self.stream_dtype, self.kept_layers = dtype, stream_dtype, kept_layers
         self.first = self.layers.start == 0 if first is None else first
         self.last = self.layers.stop == spec.layers if last is None else last
         if self.first:
@@ -156,7 +157,7 @@ class Llama(nn.Module):
             if self.before_block:
                 self.before_block(block, stream)
             inputs = stream, branch, *kinds[kind]
-            if self.recompute:
+            if self.recompute and layer < self.layers.stop - self.kept_layers:
                 stream, branch = checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream, branch = block(*inputs)

@@ -123,20 +123,16 @@ class AdapterProducts(Products):
     No weight is saved for the backward pass, so one in four bits is widened only while it is used.
     """
 
-    def forward(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Saved]:
-        weight, low_rank, saved = self.factors(x, matrix)
-        return self._sum(x, weight, low_rank, matrix.bias), saved
+    def prepare(self, x: Tensor, matrix: Matrix) -> tuple[Callable[[], Tensor], Saved]:
+        low_rank, saved = _thin_factors(x, matrix)
+        return lambda: self._sum(x, working(matrix, x.dtype), low_rank, matrix.bias), saved
 
     def backward(self, dy: Tensor, saved: Sequence[Any], matrix: Matrix) -> Tensor:
         weight, low_rank = self.backward_factors(dy, saved, matrix)
         return self._sum(dy, weight.T, low_rank and (low_rank[0], low_rank[1].T))
 
     def factors(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, LowRank, Saved]:
-        weight, adapter = working(matrix, x.dtype), matrix.adapter
-        if adapter is None:
-            return weight, None, (None,) * 4
-        low = _scaled(x, working(adapter.a, x.dtype).T, adapter.scale)
-        return weight, (low, working(adapter.b, x.dtype)), (x, low, None, None)
+        return working(matrix, x.dtype), *_thin_factors(x, matrix)
 
     def backward_factors(self, dy: Tensor, saved: Sequence[Any], matrix: Matrix) -> tuple[Tensor, LowRank]:
         if (adapter := matrix.adapter) is None:
@@ -165,6 +161,13 @@ class OneDnnAdapterProducts(OneDnnProducts, AdapterProducts):
     def _sum(self, x: Tensor, weight: Tensor, low_rank: LowRank, bias: Tensor | None = None) -> Tensor:
         y = self.multiply(Operand(x), Operand(weight), bias)
         return y if low_rank is None else y.addmm_(low_rank[0], low_rank[1].T)
+
+
+def _thin_factors(x: Tensor, matrix: Matrix) -> tuple[LowRank, Saved]:
+    if (adapter := matrix.adapter) is None:
+        return None, (None,) * 4
+    low = _scaled(x, working(adapter.a, x.dtype).T, adapter.scale)
+    return (low, working(adapter.b, x.dtype)), (x, low, None, None)
 
 
 def _scaled(a: Tensor, b: Tensor, scale: float) -> Tensor:

@@ -3,7 +3,8 @@
 docs/fine-tuning.md says how well the estimate holds.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -28,7 +29,9 @@ LOGIT_CHUNK_BYTES = 2**28
 OFFLOAD_PIECE, OFFLOAD_STREAMS = 2**22, 3  # one stream copies up while another computes and a third copies down
 NF4_BYTES = 0.516  # a weight's four bits, and its share of the scales
 CONTEXT_BYTES = 0.4 * 2**30  # of a GPU's memory, which its driver takes for each process
-SAVINGS = "micro_batch", "checkpoint", "offload"
+SAVINGS = "micro_batch", "checkpoint", "kept_layers", "offload"
+# Each pass reads every weight however few its rows are, which takes as long as the arithmetic of this many tokens.
+PASS_TOKENS, NF4_PASS_TOKENS, OFFLOAD_PASS_TOKENS = 150, 300, 5000
 HEADROOM = 1.1  # for the estimate's error, and for the gaps between the allocator's blocks
 
 
@@ -60,7 +63,8 @@ class Memory:
             token += 4 * sizes.layers * sizes.grouped_heads * length  # for grouped heads, every score is stored
         if options.checkpoint:  # the compact model keeps the branch beside the stream
             inputs = 4 + _width(options) * (options.model == "compact")
-            token = inputs * sizes.hidden * sizes.layers + 2 * token / sizes.layers
+            kept = min(options.kept_layers, sizes.layers)
+            token = inputs * sizes.hidden * (sizes.layers - kept) + (max(kept, 1) + 1) * token / sizes.layers
         if not chunked:
             return tokens * (token + per_logit * sizes.vocab)
         roomy = 0 if self.capped else 2 * min(tokens, 8192) * sizes.vocab
@@ -86,30 +90,32 @@ class Memory:
         return frozen + pieces - spared - self.on_host(options) + max(during, updating)
 
     def savings(self, options: StepOptions, room: float, stated: Mapping[str, Any]) -> dict[str, Any]:
-        """The switches that make the step fit and cost it the least, or else the leanest. `stated` ones are left out.
-
-        A stated micro-batch is not paid for with recomputation where a smaller one would spare that.
-        """
-        peaks = {
-            choice: self.peak(choice)
-            for choice in self._choices(replace(options, update=stated.get("update", "adamw"), offload=False))
-            if all(
-                stated.get(name, getattr(choice, name)) == getattr(choice, name) for name in ("checkpoint", "offload")
-            )
-        }
-        fitting = [choice for choice, peak in peaks.items() if HEADROOM * peak <= room]
-        best = fitting[0] if fitting else min(peaks, key=peaks.__getitem__, default=options)
+        """The switches that make the step fit and slow it the least, or else the leanest. Leaves `stated` ones out."""
+        choices = list(self._choices(replace(options, update=stated.get("update", "adamw")), stated))
+        fitting = [choice for choice in choices if HEADROOM * self.peak(choice) <= room]
+        best = min(fitting, key=self._cost) if fitting else min(choices, key=self.peak, default=options)
         return {name: value for name in SAVINGS if (value := getattr(best, name)) and name not in stated}
 
-    def _choices(self, options: StepOptions) -> Iterator[StepOptions]:
-        """From the quickest on. Recomputation costs a third more work, and offloaded gradients travel in every pass."""
-        batch = self.shape[0]
-        sizes = [None, *(rows for rows in range(batch - 1, 0, -1) if batch % rows == 0)]
-        for checkpoint, rows in product((False, True), sizes):
-            yield replace(options, micro_batch=rows, checkpoint=checkpoint)
-        if options.update == "adamw" and options.precision not in ("fp16", "fp8"):
-            for rows, checkpoint in product(sizes, (False, True)):
-                yield replace(options, micro_batch=rows, checkpoint=checkpoint, offload=True)
+    def _choices(self, options: StepOptions, stated: Mapping[str, Any]) -> Iterator[StepOptions]:
+        """Whoever states `checkpoint` wants the memory, so it then takes in every layer."""
+        batch, partly = self.shape[0], options.model == "compact" and "checkpoint" not in stated
+        free: dict[str, Sequence[Any]] = {
+            "micro_batch": [None, *(rows for rows in range(batch - 1, 0, -1) if batch % rows == 0)],
+            "checkpoint": (False, True),
+            "kept_layers": range(self.sizes.layers if partly else 1),
+            "offload": (False, True),
+        }
+        for values in product(*([stated[name]] if name in stated else free[name] for name in SAVINGS)):
+            with suppress(ValueError):  # switches that do not go together
+                yield replace(options, **dict(zip(SAVINGS, values, strict=True)))
+
+    def _cost(self, options: StepOptions) -> tuple[bool, float]:
+        """Offloading comes last. Then the time that is added, as a share of the step's arithmetic."""
+        (batch, length), sizes = self.shape, self.sizes
+        recomputed = options.checkpoint * (1 - options.kept_layers / sizes.layers)
+        pass_tokens = OFFLOAD_PASS_TOKENS if options.offload else NF4_PASS_TOKENS if self.nf4 else PASS_TOKENS
+        forward = 1 / 2 if sizes.adapter else 1 / 3  # a frozen weight has no gradient's product
+        return options.offload, recomputed * forward + pass_tokens / ((options.micro_batch or batch) * length)
 
     def _masters_leave(self, options: StepOptions) -> bool:
         return options.offload and options.model == "compact" and not self.sizes.adapter

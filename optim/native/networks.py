@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..batch import MicroBatch
 from ..errors import Unsupported
+from ..frozen import Frozen
 from ..layers import Matrix, Ops, attention
 from ..layers import swiglu as plain_swiglu
 from ..model import Llama
@@ -156,7 +157,8 @@ class CompactModel(Llama):
     def __init__(self, spec: ModelSpec, options: StepOptions, ops: Ops, **part: Any) -> None:
         dtype = support.dtype_of(options.precision)
         stream_dtype = torch.bfloat16 if options.residual == "bf16" else torch.float32
-        super().__init__(spec, **part, dtype=dtype, stream_dtype=stream_dtype, ops=ops, recompute=options.checkpoint)
+        part |= {"recompute": options.checkpoint, "kept_layers": options.kept_layers}
+        super().__init__(spec, **part, dtype=dtype, stream_dtype=stream_dtype, ops=ops)
         self._loss, self._cross_entropy = options.loss, cross_entropy
         self._head_products = products_of(options)(options.precision == "fp8" and spec.vocab % 16 == 0)
         if options.compile:
@@ -190,6 +192,11 @@ class CompactNetwork(Network):
             offload(self.module, device)
         else:
             self.module = filled(build, weights, device)
+        if "nf4" in options.kernels:
+            from .kernels.nf4 import widen
+
+            for matrix in (module for module in self.module.modules() if isinstance(module, Frozen)):
+                matrix.widen = widen
         self.vocab, self._chosen = spec.vocab, "attention" in options.kernels
 
     def backward(self, ids: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ Update = Literal["adamw", "adamw-8bit", "bf16-state", "muon"]
 LossKind = Literal["full", "chunked", "fused", "epilogue"]
 Residual = Literal["fp32", "mixed", "bf16"]
 Kernel = Literal[
-    "norm", "rope", "attention", "flash4", "swiglu", "epilogue", "lean", "accumulate", "overlap", "cpu", "onednn"
+    "norm", "rope", "attention", "flash4", "swiglu", "epilogue", "lean", "nf4", "accumulate", "overlap", "cpu", "onednn"
 ]
 
 
@@ -33,6 +33,8 @@ class StepOptions:
     update: Update = "adamw"
     """Any other rule changes what the model learns, so the time to a target loss judges it, and parity cannot."""
     offload: bool = False
+    kept_layers: int = 0
+    """How many layers `checkpoint` passes over. They keep their activations."""
 
     def __post_init__(self) -> None:
         for name, values, kind in (
@@ -50,6 +52,7 @@ class StepOptions:
         kernels, fp16 = set(self.kernels), self.precision == "fp16"
         for_cpu = kernels & {"cpu", "onednn"}
         direct = "accumulate" in kernels and self.loss != "full"
+        recomputes = self.checkpoint and self.model == "compact"
         for broken, message in (
             (ours and self.model != "compact", "kernels and residual need model=compact"),
             (self.compile and kernels, "kernels replace compiled blocks: choose kernels or compile"),
@@ -78,6 +81,8 @@ class StepOptions:
                 self.offload and self.model == "compact" and not direct,
                 "offload of the compact model needs the accumulate kernel and a loss in chunks",
             ),
+            (self.kept_layers < 0, "kept_layers must be at least 0"),
+            (self.kept_layers and not recomputes, "kept_layers needs checkpoint and model=compact"),
             (self.micro_batch is not None and self.micro_batch < 1, "micro_batch must be at least 1"),
         ):
             if broken:
@@ -107,8 +112,8 @@ class StepOptions:
                     values[name] = True
                 case "kernels", _, words:
                     values["kernels"] = tuple(words.strip("[]").split(","))
-                case "micro_batch", _, digits if digits.isdecimal():
-                    values["micro_batch"] = int(digits)
+                case "micro_batch" | "kept_layers" as name, _, digits if digits.isdecimal():
+                    values[name] = int(digits)
                 case name, _, _ if name.startswith("no "):
                     pass
                 case _:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -106,12 +107,17 @@ class Products:
 
     def forward(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Saved]:
         """The layer's output for x of [rows, inputs]."""
-        return self.forward_from(self.operands(x), matrix, x.dtype)
+        product, saved = self.prepare(x, matrix)
+        return product(), saved
 
-    def forward_from(self, x: Operands, matrix: Matrix, dtype: torch.dtype) -> tuple[Tensor, Saved]:
+    def prepare(self, x: Tensor, matrix: Matrix) -> tuple[Callable[[], Tensor], Saved]:
+        """`forward`, with a function in place of the output. What is saved does not depend on it."""
+        return self.prepare_from(self.operands(x), matrix, x.dtype)
+
+    def prepare_from(self, x: Operands, matrix: Matrix, dtype: torch.dtype) -> tuple[Callable[[], Tensor], Saved]:
         (x_rows, x_columns), (w_rows, w_columns) = x, self.operands(working(matrix, dtype))
         bias = None if matrix.bias is None else matrix.bias.to(dtype)
-        return self.multiply(x_rows, w_rows, bias), (*x_columns, *w_columns)
+        return partial(self.multiply, x_rows, w_rows, bias), (*x_columns, *w_columns)
 
     def backward(self, dy: Tensor, saved: Sequence[Any], matrix: Matrix) -> Tensor:
         """Adds to the layer's own gradients, and returns its input's."""

@@ -146,14 +146,14 @@ class Tuner:
                 best = replace(best, compile=True, kernels=(), residual="fp32")
             elif self.device.type == "cpu" and self.precision == "fp32":
                 best = replace(best, kernels=(*best.kernels, *cpu_kernels(spec, self.shape)))
+            elif "norm" in best.kernels and _in_four_bits(self.weights):
+                best = replace(best, kernels=(*best.kernels, "nf4"))
             support.require(options := self._with_stated(best), self.device)
             return CompactNetwork(spec, self.weights, options, self.device)
 
         flops = spec.flops_per_token(self.shape[1]) * self.shape[0] * self.shape[1]
         settled = self.stated.keys() & {"compile", "kernels"} or self.padded or flops < FLOPS_WORTH_COMPILING
-        if (
-            self.device.type == "cuda" or settled or _in_four_bits(self.weights)
-        ):  # the compiler does not see through bitsandbytes
+        if self.device.type == "cuda" or settled or _in_four_bits(self.weights):  # nor can it compile bitsandbytes
             return built(bool(self.stated.get("compile")))
         return self._raced(f"{spec.outline} spec={zlib.crc32(repr(spec).encode()):08x}", built)
 

@@ -10,7 +10,7 @@ from support import BEYOND_LLAMA, relative_error, small_model, worst_error
 
 from gpu_receipts.experiments.config.adapter import AdapterConfig
 from gpu_receipts.experiments.workload import adapters
-from gpu_receipts.optim import StepOptions, TrainStep, Unsupported, tuned_step
+from gpu_receipts.optim import StepOptions, TrainStep, Unsupported, frozen, tuned_step
 from gpu_receipts.optim.native.kernels import onednn
 
 peft = pytest.importorskip("peft", reason="needs the adapters extra")
@@ -62,14 +62,17 @@ def test_an_adapter_on_each_covered_architecture(kind):
     assert_trains_as_peft(lora(small_model(kind, **BEYOND_LLAMA.get(kind, {"head_dim": 16}))), ON_A_CPU, 1)
 
 
-def test_qlora_trains_as_in_peft_and_keeps_no_widened_weight(tmp_path):
+@pytest.mark.parametrize(
+    "options", [ON_A_CPU, pytest.param(replace(GRAPHED, kernels=(*GRAPHED.kernels, "nf4")), marks=gpu)]
+)
+def test_qlora_trains_as_in_peft_and_keeps_no_widened_weight(options, tmp_path):
     pytest.importorskip("bitsandbytes", reason="needs the adapters extra")
     base = small_model("qwen2", hidden_size=64, intermediate_size=128)
     adapters.write_base(base, AdapterConfig(kind="qlora"), tmp_path, DEVICE)
     base = adapters.read_base(tmp_path, DEVICE, torch.float32)
     for layer in (layer for layer in base.modules() if hasattr(layer, "compute_dtype")):
         layer.support_avx512bf16_for_cpu = True  # as on a CPU where bitsandbytes repacks weights for inference
-    step = assert_trains_as_peft(lora(base), ON_A_CPU)
+    step = assert_trains_as_peft(lora(base), options, 3 if options.graph else 2)
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(sorted(x.shape)) or x, lambda x: x):
         step.gradients(next(batches()))
@@ -77,19 +80,35 @@ def test_qlora_trains_as_in_peft_and_keeps_no_widened_weight(tmp_path):
     assert [64, 256] not in shapes
 
 
+@pytest.mark.parametrize(
+    ("shape", "kind", "block", "nested"),
+    [((130, 192), "nf4", 64, True), ((7, 33), "nf4", 64, False), ((48, 128), "fp4", 128, True)],
+)
+def test_the_kernel_widens_four_bits_as_bitsandbytes_does(shape, kind, block, nested):
+    functional = pytest.importorskip("bitsandbytes.functional", reason="needs the adapters extra")
+    nf4 = pytest.importorskip("gpu_receipts.optim.native.kernels.nf4", reason="needs Triton")
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    data, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type=kind)
+    ours, theirs = (torch.zeros(shape[0] + 1, shape[1], device=DEVICE) for _ in range(2))
+    nf4.widen(data, state, ours[:-1])
+    frozen.widen(data, state, theirs[:-1])
+    assert relative_error(theirs[:-1], weight) < 0.2
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=0)
+
+
 def test_the_base_is_held_once_and_the_result_saves_as_an_adapter(tmp_path):
     model = lora(small_model().bfloat16())
     before, batch = deepcopy(model), next(batches())
     for _ in range(2):  # a second step finds the weights merged already
         step = tuned_step(model, (3, 16), precision="bf16")
-        frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad and p.ndim == 2}
-        assert all(step.weights()[name].data_ptr() == p.data_ptr() for name, p in frozen.items())
+        base = {name: p for name, p in model.named_parameters() if not p.requires_grad and p.ndim == 2}
+        assert all(step.weights()[name].data_ptr() == p.data_ptr() for name, p in base.items())
     assert step.options.model == "compact"
     expected = TrainStep.from_transformers(deepcopy(model), StepOptions()).gradients(batch)
     assert worst_error(step.gradients(batch), expected) < 0.05
     train(step, batches())
     step.copy_to(model).save_pretrained(tmp_path)
-    assert all(torch.equal(p, before.get_parameter(name)) and p.dtype == torch.bfloat16 for name, p in frozen.items())
+    assert all(torch.equal(p, before.get_parameter(name)) and p.dtype == torch.bfloat16 for name, p in base.items())
     loaded = dict(peft.PeftModel.from_pretrained(small_model().bfloat16(), tmp_path).named_parameters())
     assert worst_error(loaded, step.weights()) == 0 < worst_error(loaded, dict(before.named_parameters()))
     model.merge_and_unload().save_pretrained(tmp_path / "merged")

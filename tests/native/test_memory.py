@@ -11,7 +11,7 @@ from support import relative_error, worst_error
 
 from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, tuned_step
-from gpu_receipts.optim.native import offload, support
+from gpu_receipts.optim.native import offload, products, support
 from gpu_receipts.optim.native.memory import HEADROOM, Memory, like_tuned
 from gpu_receipts.optim.sizes import Sizes
 
@@ -70,7 +70,13 @@ def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(anywhere)
         (ONE_B, False, 80, {}, {}),
         (ONE_B, False, 6, {}, {"micro_batch": 2, "checkpoint": True, "offload": True}),
         (replace(ONE_B, trained=11 * 10**6, adapter=True), False, 6, {}, {"micro_batch": 1}),
-        (replace(ONE_B, trained=11 * 10**6, adapter=True), False, 6, {"micro_batch": 4}, {}),
+        (
+            replace(ONE_B, trained=11 * 10**6, adapter=True),
+            False,
+            6,
+            {"micro_batch": 4},
+            {"checkpoint": True, "kept_layers": 1},
+        ),
         (replace(THREE_B, trained=24 * 10**6, adapter=True), True, 6, {}, {"micro_batch": 2, "checkpoint": True}),
         (ONE_B, False, 6, {"offload": False}, {"micro_batch": 1, "checkpoint": True}),
     ],
@@ -87,6 +93,19 @@ def test_the_savings_fit_wherever_any_would(rows, length, gib, compact, precisio
     assert rows % (chosen.micro_batch or 1) == 0
     assert memory.peak(chosen) <= max(gib * GIB / HEADROOM, memory.peak(leanest))
     assert chosen == options or HEADROOM * memory.peak(options) > gib * GIB
+
+
+def test_recomputation_spares_the_kept_layers_and_the_last_product_of_the_others(monkeypatch):
+    widths, multiply = [], products.multiply
+    monkeypatch.setattr(products, "multiply", lambda a, b, bias: widths.append(len(b.data)) or multiply(a, b, bias))
+
+    def count(**switches):
+        widths.clear()
+        options = replace(DIRECT, offload=False, kernels=("accumulate", "swiglu"), **switches)
+        step_of(options, num_hidden_layers=3).gradients(next(batches(shapes=[(1, 8)])))
+        return len(widths)
+
+    assert count(checkpoint=True, kept_layers=1) - count() == 2 * 3  # QKV, the attention's output, gates and ups
 
 
 @gpu

@@ -26,7 +26,7 @@ from gpu_receipts.optim.race import remembering
         (COMPACT, True),
         (replace(COMPACT, loss="chunked", kernels=("accumulate",), micro_batch=1, checkpoint=True), False),
         (replace(COMPACT, optimizer="flat"), False),
-        (replace(KERNELS, micro_batch=2, checkpoint=True), True),
+        (replace(KERNELS, micro_batch=2, checkpoint=True, kept_layers=1), True),
         (replace(KERNELS, kernels=(*KERNELS.kernels, "lean"), loss="epilogue", micro_batch=2), False),
         pytest.param(replace(COMPACT, graph=True), False, marks=gpu),
         pytest.param(replace(GRAPHED, micro_batch=2, checkpoint=True), True, marks=gpu),
