@@ -35,5 +35,8 @@ arm:
   peft-compile: {extends: hf-compile, role: peer, adapter_only: true}
   peft-graphs: {extends: hf-graphs, role: peer, adapter_only: true}
   peft-liger: {extends: hf-liger, role: peer, adapter_only: true}
+  unsloth: {role: peer, peer: unsloth}
+  unsloth-graphs: {extends: unsloth, role: peer, graph: true}
+  unsloth-checkpoint: {extends: unsloth, role: peer, checkpoint: true}
   hf-float8: {role: peer, peer: float8}
   zero-offload: {role: peer, peer: offload}

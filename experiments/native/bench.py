@@ -1,11 +1,14 @@
 """The native family's bench, and which of its arms can run here."""
 
+from importlib.util import find_spec
+
+from ...optim.errors import Unsupported
 from ...optim.native.options import StepOptions
 from ..harness.needs import Footprint, free_on_gpu
 from ..harness.training import TrainingBench
 from ..machine.drivers import Findings
 from .footprint import footprint, runs_on_a_cpu
-from .settings import FIXED_PRECISIONS, NativeConfig
+from .settings import FIXED_PRECISIONS, GPU_PEERS, NativeConfig
 
 PEER_PACKAGES = {
     "liger": ("liger_kernel.transformers", "liger-kernel"),
@@ -48,7 +51,7 @@ def check_arms(config: NativeConfig) -> Findings:
             return support.require(StepOptions(**arm.switches()), device)
         # `tuned` takes what the device offers, so it needs only the precision that it states.
         support.require_precision(arm.precision or FIXED_PRECISIONS.get(arm.peer or "", "fp32"), device)
-        if arm.peer in ("graphs", "liger", "offload"):
+        if arm.peer in GPU_PEERS:
             support.require_cuda(f"the {arm.peer} peer", device)
         if arm.offload:
             support.require_cuda("offload", device)
@@ -58,5 +61,7 @@ def check_arms(config: NativeConfig) -> Findings:
             support.require_eight_bit(device)
         if arm.peer in PEER_PACKAGES:
             optional(*PEER_PACKAGES[arm.peer])
+        if arm.peer == "unsloth" and not find_spec("unsloth"):  # importing it would patch the other arms' libraries
+            raise Unsupported("unsloth is not installed; run: pip install unsloth")
 
     return Findings.of_arms(config.arms, require)

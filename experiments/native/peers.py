@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from .feeding import MicroBatches, WithLoss, optional
 from .offload import Offload
 from .optimizers import set_lr, torch_optimizers
 from .runner import details
-from .settings import FIXED_PRECISIONS
+from .settings import FIXED_PRECISIONS, GPU_PEERS
+from .unsloth_peer import SWITCHES, unsloth_model
 
 
 class Peer(TorchTrainer):
@@ -76,7 +78,7 @@ class Peer(TorchTrainer):
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         for part in parts:
             with self._feed.attention(part):
-                if self._graphs:
+                if self._graphs or self._arm.graph:
                     torch.compiler.cudagraph_mark_step_begin()
                 loss = self._forward(*part)
                 self._accelerator.backward(loss)
@@ -96,13 +98,15 @@ def build_peer(job: Job) -> Subject:
     kind, device, workload = job.arm.peer, job.device, job.config.workload
     precision: Precision = job.arm.precision or FIXED_PRECISIONS.get(kind) or support.default_precision(device)
     support.require_precision(precision, device)
-    if kind in ("graphs", "liger", "offload"):
-        support.require_cuda({"graphs": "reduce-overhead", "liger": "Liger", "offload": "ZeRO-Offload"}[kind], device)
+    if kind in GPU_PEERS:
+        support.require_cuda(GPU_PEERS[kind], device)
     support.require_compiler(device)
     if job.config.adapter and kind in ("float8", "offload"):
         raise Unsupported(f"the {kind} peer trains every weight, and this workload trains an adapter")
-    if job.arm.adapter_only and not job.config.adapter:
+    if (job.arm.adapter_only or kind == "unsloth") and not job.config.adapter:
         raise Unsupported("it trains an adapter; add adapter=lora or adapter=qlora")
+    if kind == "unsloth":
+        return _unsloth(job)
     if kind == "liger":
         _patch_with_liger(job.description["model_type"])
     model = job.transformers_model(torch.device("cpu") if kind == "offload" else device, precision)
@@ -134,6 +138,21 @@ def build_peer(job: Job) -> Subject:
         features,
         confirm=lambda: None if kind == "liger" else support.require_compiled(graphs=kind == "graphs"),
         details=lambda: details(job, job.arm.micro_batch, attention.chosen if attention else None),
+    )
+
+
+def _unsloth(job: Job) -> Subject:
+    """It compiles its blocks and chooses its attention by itself."""
+    model, arm = unsloth_model(job), job.arm
+    features = ["precision=bf16", arm.optimizer_class or "fused AdamW", f"Unsloth {version('unsloth')}"]
+    features += [f"{name}={str(value).lower()}" for name in SWITCHES if (value := getattr(arm, name))]
+    return Subject(
+        Peer(job, WithLoss(model, own_loss=True), True, None),
+        "bf16",
+        ReplayMeter(job.device) if arm.graph else meter_for(job.device),
+        features,
+        confirm=lambda: support.require_compiled(graphs=True) if arm.graph else None,
+        details=lambda: details(job, arm.micro_batch, None),
     )
 
 

@@ -8,8 +8,10 @@ from pydantic import Field, JsonValue, model_validator
 from ...optim.native.options import Kernel, LossKind, ModelKind, OptimizerKind, Precision, Residual, StepOptions, Update
 from ..config.training import TrainingArm, TrainingConfig
 
-Peer = Literal["compile", "graphs", "liger", "float8", "offload"]
-FIXED_PRECISIONS: dict[str, Precision] = {"float8": "fp8", "offload": "bf16"}
+Peer = Literal["compile", "graphs", "liger", "float8", "offload", "unsloth"]
+FIXED_PRECISIONS: dict[str, Precision] = {"float8": "fp8", "offload": "bf16", "unsloth": "bf16"}
+
+GPU_PEERS = {"graphs": "reduce-overhead", "liger": "Liger", "offload": "ZeRO-Offload", "unsloth": "Unsloth"}
 
 
 class NativeArm(TrainingArm):
@@ -30,6 +32,7 @@ class NativeArm(TrainingArm):
     compile: bool | None = None
     graph: bool | None = None
     checkpoint: bool | None = None
+    kept_layers: Annotated[int, Field(ge=0)] | None = None
     offload: bool | None = None
     update: Update | None = None
     optimizer_class: Annotated[str, Field(pattern=r"^[\w.]+[.:]\w+$")] | None = None
@@ -57,10 +60,13 @@ class NativeArm(TrainingArm):
             raise ValueError("optimizer_args takes no lr: the schedule sets the rate at every step")
         if self.peer:
             stated = {*self.switches(), *(["tuned"] if self.tuned else [])}
-            if ours := stated - {"precision", "checkpoint", "micro_batch", "update"}:
+            unsloths = {"graph", "kept_layers"} if self.peer == "unsloth" else set()
+            if ours := stated - {"precision", "checkpoint", "micro_batch", "update", *unsloths}:
                 raise ValueError(f"a peer takes precision, checkpoint and micro_batch, not {min(ours)}")
             if self.update not in (None, "adamw", *(() if self.peer == "offload" else ("muon",))):
                 raise ValueError(f"the {self.peer} peer has no update={self.update}; name an optimizer_class instead")
+            if self.kept_layers and not self.checkpoint:
+                raise ValueError("kept_layers needs checkpoint")
             allowed = [FIXED_PRECISIONS[self.peer]] if self.peer in FIXED_PRECISIONS else ["fp32", "bf16"]
             if self.precision and self.precision not in allowed:
                 raise ValueError(f"the {self.peer} peer does not run in {self.precision}")

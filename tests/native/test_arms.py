@@ -52,7 +52,8 @@ def test_a_peer_takes_a_limit_of_zero_as_no_clipping(tmp_path, monkeypatch):
 
 
 def test_gpu_peers_are_unsupported_on_a_cpu(tmp_path):
-    job, _ = prepared_job(tmp_path, *SMALL, "workload.seq_len=16", "arms=[hf-graphs,hf-liger,hf-float8,zero-offload]")
+    arms = "arms=[hf-graphs,hf-liger,hf-float8,zero-offload,unsloth]"
+    job, _ = prepared_job(tmp_path, *SMALL, "workload.seq_len=16", arms)
     for name in job.config.arms:
         with pytest.raises(Unsupported, match="needs a CUDA GPU"):
             runner.build(replace(job, name=name, arm=job.config.arm[name]))
@@ -104,6 +105,18 @@ def test_gpu_peers_pass_parity_with_micro_batches(name, tmp_path):
     (arm,) = only_receipt(tmp_path)[0].arms
     assert arm.status == "ok", arm.reason
     assert arm.details["micro_batch"] == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("unsloth"), reason="needs unsloth")
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [("unsloth", ["adapter=lora", "workload.documents=isolated"]), ("unsloth-checkpoint", ["adapter=qlora"])],
+)
+def test_unsloth_passes_parity_with_micro_batches(name, overrides, tmp_path):
+    cli("run", "protocol=quick", "+every_arm.micro_batch=4", f"arms=[{name}]", *overrides, f"out={tmp_path}")
+    (arm,) = only_receipt(tmp_path)[0].arms
+    assert arm.status == "ok", arm.reason
 
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=20), st.integers(1, 400))
