@@ -18,7 +18,8 @@ from gpu_receipts.optim.sizes import Sizes
 GIB = 2**30
 DIRECT = replace(COMPACT, kernels=("accumulate",), loss="chunked", offload=True)
 ONE_B = Sizes.of_spec(ModelSpec(128256, 2048, 8192, 16, 32, 8, 64))
-THREE_B = Sizes.of_spec(ModelSpec(128256, 3072, 8192, 28, 24, 8, 128))
+LORA_ONE_B = replace(ONE_B, trained=11 * 10**6, adapter=True)
+LORA_THREE_B = replace(Sizes.of_spec(ModelSpec(128256, 3072, 8192, 28, 24, 8, 128)), trained=24 * 10**6, adapter=True)
 
 
 @pytest.fixture
@@ -68,17 +69,12 @@ def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(anywhere)
     ("sizes", "nf4", "gib", "stated", "expected"),
     [
         (ONE_B, False, 80, {}, {}),
-        (ONE_B, False, 6, {}, {"micro_batch": 2, "checkpoint": True, "offload": True}),
-        (replace(ONE_B, trained=11 * 10**6, adapter=True), False, 6, {}, {"micro_batch": 1}),
-        (
-            replace(ONE_B, trained=11 * 10**6, adapter=True),
-            False,
-            6,
-            {"micro_batch": 4},
-            {"checkpoint": True, "kept_layers": 1},
-        ),
-        (replace(THREE_B, trained=24 * 10**6, adapter=True), True, 6, {}, {"micro_batch": 2, "checkpoint": True}),
-        (ONE_B, False, 6, {"offload": False}, {"micro_batch": 1, "checkpoint": True}),
+        (ONE_B, False, 6, {}, {"micro_batch": 2, "checkpoint": True, "kept_layers": 3, "offload": True}),
+        (LORA_ONE_B, False, 6, {}, {"micro_batch": 1}),
+        (LORA_ONE_B, False, 6, {"micro_batch": 4}, {"checkpoint": True, "kept_layers": 2}),
+        (LORA_ONE_B, False, 6, {"checkpoint": True}, {}),
+        (LORA_THREE_B, True, 6, {}, {"micro_batch": 1, "checkpoint": True, "kept_layers": 16}),
+        (ONE_B, False, 6, {"offload": False}, {"micro_batch": 1, "checkpoint": True, "kept_layers": 1}),
     ],
 )
 def test_what_tuned_gives_up_for_four_long_rows(sizes, nf4, gib, stated, expected):

@@ -18,7 +18,7 @@ EXAMPLES = [{"input_ids": ids.tolist(), "labels": [-100, -100, *ids[2:].tolist()
 ARGUMENTS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
 ARGUMENTS |= {"learning_rate": 3e-3, "adam_epsilon": 1e-5, "weight_decay": 0.1, "max_grad_norm": 0.5, "warmup_steps": 1}
 ARGUMENTS |= {"lr_scheduler_type": "cosine", "logging_steps": 1, "eval_strategy": "epoch", "save_steps": 2}
-ARGUMENTS |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+ARGUMENTS |= {"use_cpu": not torch.cuda.is_available(), "report_to": "none", "disable_tqdm": True}
 
 
 @pytest.fixture(autouse=True)
