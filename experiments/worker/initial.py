@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from ...receipts.schema import Model
 from ..workload import adapters, models
 from ..workload.sizes import Sizes
+from .drawing import DrawingInParallel
 from .job import Job
 
 
@@ -29,7 +31,8 @@ def write_weights(job: Job, device: torch.device | None = None, perturb: bool = 
             digest.update(weights[name].detach().float().contiguous().numpy().data)
 
     if adapter:
-        base = models.build(job.description, pretrained, adapters.stored_dtype(adapter, pretrained))
+        with nullcontext() if pretrained else DrawingInParallel():
+            base = models.build(job.description, pretrained, adapters.stored_dtype(adapter, pretrained))
         add_to_digest(dict(base.named_parameters()))
         adapters.write_base(base, adapter, job.folder / "base", device or cpu)
         del base

@@ -12,6 +12,7 @@ from support import small_model
 
 from gpu_receipts.experiments.config.errors import InputError
 from gpu_receipts.experiments.families import bench_for, compose
+from gpu_receipts.experiments.worker import drawing
 from gpu_receipts.optim.batch import IGNORE
 
 peft = pytest.importorskip("peft", reason="needs the adapters extra")
@@ -125,3 +126,19 @@ def test_an_adapters_folder_is_its_base_model_with_that_adapter(tmp_path, saved)
 def test_an_adapter_that_cannot_be_built_is_refused_before_anything_is_loaded(overrides, cause):
     with pytest.raises(InputError, match=cause):
         bench_for(compose(["adapter=lora", "data.max_tokens=64", overrides]))
+
+
+def test_a_base_that_is_drawn_in_parallel_follows_the_seed_and_not_the_cores(monkeypatch):
+    monkeypatch.setattr(drawing, "PIECE", 1000)
+
+    def drawn(seed, cores):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+        torch.manual_seed(seed)
+        with drawing.DrawingInParallel():
+            return torch.nn.init.normal_(torch.nn.Linear(100, 105).weight, 3, 0.5).detach()
+
+    weight = drawn(0, 1)
+    assert torch.equal(weight, drawn(0, 3))
+    assert not torch.equal(weight, drawn(1, 1))
+    assert (weight.mean(), weight.std()) == pytest.approx((3, 0.5), rel=0.03)
+    assert len(weight.unique()) > 0.99 * weight.numel()
