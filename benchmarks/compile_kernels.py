@@ -13,9 +13,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpu_receipts.optim import AdamWSettings, ModelSpec
+from gpu_receipts.optim.layers import Matrix
 from gpu_receipts.optim.native.kernels import (
     activation,
     adamw,
+    adapter,
     attention,
     cross_entropy,
     epilogue,
@@ -56,6 +58,8 @@ def launch_everything() -> None:
     low, b, a = bf16(rows, rank := epilogue.MOST_RANK), bf16(2 * spec.feed_forward, rank), bf16(rank, spec.feed_forward)
     epilogue.forward(x, bf16(2 * spec.feed_forward, spec.hidden), lean=True, low_rank=(low, b))
     epilogue.backward(x, bf16(spec.hidden, spec.feed_forward), gate_up, lean=True, low_rank=(low, a))
+    pair = SimpleNamespace(a=Matrix(spec.hidden, rank), b=Matrix(rank, len(b)), mask=b > 0)
+    adapter.KernelAdapterProducts().add_adapter_gradients(pair, x, low, gate_up, low)
     packed, scales = torch.empty(4096, dtype=torch.uint8), SimpleNamespace(code=flat, absmax=flat, blocksize=256)
     state = SimpleNamespace(code=flat, absmax=packed, blocksize=64, nested=True, state2=scales, offset=scalar)
     nf4.widen(packed, state, x)

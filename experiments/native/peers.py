@@ -27,7 +27,7 @@ from .offload import Offload
 from .optimizers import set_lr, torch_optimizers
 from .runner import details
 from .settings import FIXED_PRECISIONS, GPU_PEERS
-from .unsloth_peer import SWITCHES, unsloth_model
+from .unsloth_peer import SWITCHES, require_graphs, unsloth_model
 
 
 class Peer(TorchTrainer):
@@ -151,7 +151,7 @@ def _unsloth(job: Job) -> Subject:
         "bf16",
         ReplayMeter(job.device) if arm.graph else meter_for(job.device),
         features,
-        confirm=lambda: support.require_compiled(graphs=True) if arm.graph else None,
+        confirm=lambda: require_graphs(job.device) if arm.graph else None,
         details=lambda: details(job, arm.micro_batch, None),
     )
 

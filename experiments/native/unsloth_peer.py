@@ -52,6 +52,14 @@ def unsloth_model(job: Job) -> Any:
     return model
 
 
+def require_graphs(device: torch.device) -> None:
+    """Unsloth has the compiler hide its errors, and goes on without what failed."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if get_manager(device.index, create_if_none_exists=False) is None:
+        raise Unsupported("Unsloth did not use CUDA graphs for this model")
+
+
 def _blank_tokenizer(folder: Path, pad: int) -> str:
     """Unsloth loads one with every model. If its `pad` were the model's, Unsloth would zero that token's embedding."""
     from tokenizers import Tokenizer

@@ -42,6 +42,7 @@ class Zero2(Replicated):
         for name, buffer in buffers.items():  # in bf16 it has rounded them too, RoPE's frequencies among them
             self.replica.get_buffer(name).data = buffer
         self._utils = deepspeed.utils
+        self.reset(job.weights)  # and the weights from which it took its masters
 
     def gradients(self, batch: Batch) -> dict[str, Tensor]:
         self._backward(batch)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Unsupported
-from ..frozen import Frozen
+from ..frozen import Adapter, Frozen
 from ..layers import Matrix
 from ..model import Block, Llama
 from .general.probe import inside_peft
 from .kernels.onednn import OneDnnProducts
-from .products import LowRank, Operand, Products, Saved, accumulate, working
+from .products import LowRank, Operand, Products, Saved, accumulate, gradient_of, working
 
 Weights = Mapping[str, Tensor] | nn.Module
 """What fills a compact model: tensors under Transformers' names, or a model with an adapter."""
@@ -138,15 +139,14 @@ class AdapterProducts(Products):
         if (adapter := matrix.adapter) is None:
             return working(matrix, dy.dtype), None
         (x, low, *_), d_low = saved, _scaled(dy, working(adapter.b, dy.dtype), adapter.scale)
-
-        def add_gradients() -> None:
-            accumulate(adapter.a, Operand(d_low.T), Operand(x.T))
-            accumulate(adapter.b, Operand(dy.T), Operand(low.T))
-            if adapter.mask is not None:
-                adapter.b.weight.grad.mul_(adapter.mask)
-
-        self._aside(add_gradients)
+        self._aside(partial(self.add_adapter_gradients, adapter, x, low, dy, d_low))
         return working(matrix, dy.dtype), (d_low, working(adapter.a, dy.dtype))
+
+    def add_adapter_gradients(self, adapter: Adapter, x: Tensor, low: Tensor, dy: Tensor, d_low: Tensor) -> None:
+        accumulate(adapter.a, Operand(d_low.T), Operand(x.T))
+        accumulate(adapter.b, Operand(dy.T), Operand(low.T))
+        if adapter.mask is not None:
+            gradient_of(adapter.b)[0].mul_(adapter.mask)
 
     def add_rows(self, vector: Tensor, rows: Tensor) -> None:
         """Norms and biases are frozen."""

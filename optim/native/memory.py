@@ -90,11 +90,15 @@ class Memory:
         return frozen + pieces - spared - self.on_host(options) + max(during, updating)
 
     def savings(self, options: StepOptions, room: float, stated: Mapping[str, Any]) -> dict[str, Any]:
-        """The switches that make the step fit and slow it the least, or else the leanest. Leaves `stated` ones out."""
+        """The switches of `fitted`, less the `stated` ones."""
+        best = self.fitted(options, room, stated)
+        return {name: value for name in SAVINGS if (value := getattr(best, name)) and name not in stated}
+
+    def fitted(self, options: StepOptions, room: float, stated: Mapping[str, Any]) -> StepOptions:
+        """With the switches that make the step fit and slow it the least, or else the leanest."""
         choices = list(self._choices(replace(options, update=stated.get("update", "adamw")), stated))
         fitting = [choice for choice in choices if HEADROOM * self.peak(choice) <= room]
-        best = min(fitting, key=self._cost) if fitting else min(choices, key=self.peak, default=options)
-        return {name: value for name in SAVINGS if (value := getattr(best, name)) and name not in stated}
+        return min(fitting, key=self._cost) if fitting else min(choices, key=self.peak, default=options)
 
     def _choices(self, options: StepOptions, stated: Mapping[str, Any]) -> Iterator[StepOptions]:
         """Whoever states `checkpoint` wants the memory, so it then takes in every layer."""

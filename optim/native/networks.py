@@ -72,6 +72,10 @@ def named_parameters(module: nn.Module, pick: Pick = Tensor.detach) -> dict[str,
 
 
 def products_of(options: StepOptions, adapter: bool = False) -> type[Products]:
+    if adapter and "adapter" in options.kernels:
+        from .kernels.adapter import KernelAdapterProducts
+
+        return KernelAdapterProducts
     if adapter:
         return OneDnnAdapterProducts if "onednn" in options.kernels else AdapterProducts
     return OneDnnProducts if "onednn" in options.kernels else Products
@@ -192,7 +196,7 @@ class CompactNetwork(Network):
             offload(self.module, device)
         else:
             self.module = filled(build, weights, device)
-        if "nf4" in options.kernels:
+        if "adapter" in options.kernels:
             from .kernels.nf4 import widen
 
             for matrix in (module for module in self.module.modules() if isinstance(module, Frozen)):

@@ -11,8 +11,9 @@ Update = Literal["adamw", "adamw-8bit", "bf16-state", "muon"]
 LossKind = Literal["full", "chunked", "fused", "epilogue"]
 Residual = Literal["fp32", "mixed", "bf16"]
 Kernel = Literal[
-    "norm", "rope", "attention", "flash4", "swiglu", "epilogue", "lean", "nf4", "accumulate", "overlap", "cpu", "onednn"
-]
+    "norm", "rope", "attention", "flash4", "swiglu", "epilogue", "lean", "adapter",
+    "accumulate", "overlap", "cpu", "onednn",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class StepOptions:
             ("lean" in kernels and self.precision == "fp8", "lean does not run in fp8"),
             (self.loss == "epilogue" and self.precision == "fp8", "loss=epilogue does not run in fp8"),
             (kernels & {"swiglu", "overlap"} and "accumulate" not in kernels, "swiglu and overlap need accumulate"),
+            ("adapter" in kernels and "accumulate" not in kernels, "the adapter kernel needs accumulate"),
             (for_cpu and kernels - for_cpu != {"accumulate"}, "the cpu and onednn kernels go with accumulate alone"),
             (for_cpu and self.precision != "fp32", "the cpu and onednn kernels need precision=fp32"),
             (self.precision == "fp8" and "accumulate" not in kernels, "precision=fp8 needs the accumulate kernel"),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ..errors import NeedsCuda, Unsupported
+from .graph import release_memory
 from .kernels import onednn
 from .memory import CONTEXT_BYTES
 from .options import Precision, StepOptions
@@ -42,10 +43,14 @@ def dtype_of(precision: Precision) -> torch.dtype:
 
 
 def room_on(device: torch.device) -> float:
-    """The bytes that this process may still allocate on a GPU. Other processes are not counted: they come and go."""
+    """The bytes that this process may still take of a GPU. Other processes are not counted: they come and go.
+
+    Nor are the gaps between its tensors, which neither a CUDA graph nor another stream can use.
+    """
+    release_memory()
     total = torch.cuda.get_device_properties(device).total_memory
     allowed = min(torch.cuda.get_per_process_memory_fraction(device) * total, total - CONTEXT_BYTES)
-    return allowed - torch.cuda.memory_allocated(device)
+    return allowed - torch.cuda.memory_reserved(device)
 
 
 def holds(check: Callable[..., None], *arguments: object) -> bool:

@@ -24,10 +24,11 @@ from ..trainer import AdamWSettings
 from . import support
 from .adapters import Weights, weights_of
 from .copying import compact_spec, unwrapped
+from .fitting import close_gaps, graph_fits
 from .general.network import TransformersNetwork
 from .general.probe import trying
-from .graph import Graphed
-from .memory import Memory, like_tuned
+from .graph import Graphed, release_memory
+from .memory import HEADROOM, Memory, like_tuned
 from .networks import CompactNetwork, Network
 from .options import Precision, StepOptions
 from .step import TrainStep, indexed, running
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 # A CPU takes about 10 ms over a smaller step, so half a minute of compiling would need some 30,000 of them to pay.
 FLOPS_WORTH_COMPILING = 1e9
 RACE_ROUNDS, RACE_SECONDS = 7, 4.0
+ROOMY, TRUST_KEPT = 2.0, 0.95  # room for twice the estimate needs no trial; one that fails gives up a twentieth
 PLAIN_MARGIN = 1.05  # compiled blocks mostly win, and a short race on a busy machine is off by about this much
 
 
@@ -84,6 +86,8 @@ class Tuner:
     def __post_init__(self) -> None:
         self._state(**{"graph": False} if self.padded else {})
         self.packed = self.packed and not self.padded
+        self._tight, self._trusted = False, 1.0
+        """Whether the step is expected to fit, but narrowly; and the share of the GPU's room to plan with."""
         self.precision: Precision = self.stated.get("precision") or support.default_precision(self.device)
 
     def step(self, kind: type[TrainStep], settings: AdamWSettings, group: "ProcessGroup | None" = None) -> TrainStep:
@@ -91,10 +95,18 @@ class Tuner:
         if group is not None:  # it shards the optimizer's state, so offloading is no way to fit
             self.stated = {"offload": False, **self.stated}
         support.require_precision(self.precision, self.device)
-        path = cache_path(self.device)
+        path, asked = cache_path(self.device), (self.stated, self.shape)
         with running(StepOptions("tf32" if self.precision == "tf32" else "fp32"), self.device), caching(path):
-            network = self._network()
-            step = make(network, network.options, settings, self.device)
+            while True:
+                network = self._network()
+                if self._tight:
+                    release_memory()  # or the optimizer's state would keep the races' large blocks alive
+                step = make(network, network.options, settings, self.device)
+                doubtful = self._tight and not group and network.options.graph and isinstance(network, CompactNetwork)
+                if not doubtful or graph_fits(network.passes(self.shape, self.packed, self.device), self.device):
+                    break
+                del network, step
+                (self.stated, self.shape), self._trusted = asked, self._trusted * TRUST_KEPT
         step.cache, step.left_out = path, self.left_out
         if isinstance(network, TransformersNetwork) and (reason := network.without_attention()):
             step.left_out["attention of ours"] = reason
@@ -108,18 +120,25 @@ class Tuner:
             self.stated = {"optimizer": "fused", "graph": False, **self.stated}
             self.left_out["flat optimizer or graph"] = "the optimizer's state is offloaded"
 
-    def _fit(self, source: Any, compact: bool) -> None:
-        """Take what the GPU's memory calls for. `source` is a spec, or the model where the step keeps its weights."""
+    def _fit(self, spec: ModelSpec | None, model: Any) -> None:
+        """Take what the GPU's memory calls for. `spec` is for the compact model; `model` is one that stays loaded."""
         if self.device.type != "cuda":
             return
-        room, stated = support.room_on(self.device), self.stated
-        if isinstance(source, ModelSpec):
-            memory = Memory(Sizes.of_spec(source), self.shape)
+        options = like_tuned(self.precision, spec is not None, support.holds(support.require_triton, self.device))
+        stated, held = self.stated, 0
+        if model is None:
+            assert spec
+            memory = Memory(Sizes.of_spec(spec), self.shape)
         else:
-            memory = Memory(Sizes.of_model(source), self.shape, nf4=_in_four_bits(source))
-            room += sum(weight.nbytes for weight in source.parameters() if weight.device == self.device)
-            stated = stated if compact or source.supports_gradient_checkpointing else {"checkpoint": False, **stated}
-        options = like_tuned(self.precision, compact, support.holds(support.require_triton, self.device))
+            memory = Memory(Sizes.of_model(model), self.shape, nf4=_in_four_bits(model))
+            held = sum(weight.nbytes for weight in model.parameters() if weight.device == self.device)
+            stated = stated if spec or model.supports_gradient_checkpointing else {"checkpoint": False, **stated}
+        room = support.room_on(self.device) + held
+        if spec and held and self._trusted == 1 and ROOMY * memory.peak(options) > room:
+            close_gaps(model, spec, support.dtype_of(self.precision), self.device)
+            room = support.room_on(self.device) + held
+        peak = memory.peak(memory.fitted(options, room := room * self._trusted, stated))
+        self._tight = HEADROOM * peak <= room < ROOMY * peak
         self._state(**memory.savings(options, room, stated))
 
     def _network(self) -> Network:
@@ -138,7 +157,7 @@ class Tuner:
         return self._compact(spec)
 
     def _compact(self, spec: ModelSpec) -> Network:
-        self._fit(self.weights if isinstance(self.weights, nn.Module) else spec, compact=True)
+        self._fit(spec, self.weights if isinstance(self.weights, nn.Module) else None)
 
         def built(compile: bool) -> Network:
             best = tuned_options(spec, self.device, self.shape, self.precision, self.packed or self.padded)
@@ -146,8 +165,8 @@ class Tuner:
                 best = replace(best, compile=True, kernels=(), residual="fp32")
             elif self.device.type == "cpu" and self.precision == "fp32":
                 best = replace(best, kernels=(*best.kernels, *cpu_kernels(spec, self.shape)))
-            elif "norm" in best.kernels and _in_four_bits(self.weights):
-                best = replace(best, kernels=(*best.kernels, "nf4"))
+            elif "norm" in best.kernels and isinstance(self.weights, nn.Module):
+                best = replace(best, kernels=(*best.kernels, "adapter"))
             support.require(options := self._with_stated(best), self.device)
             return CompactNetwork(spec, self.weights, options, self.device)
 
@@ -158,7 +177,7 @@ class Tuner:
         return self._raced(f"{spec.outline} spec={zlib.crc32(repr(spec).encode()):08x}", built)
 
     def _general(self) -> Network:
-        self._fit(model := self.model(), compact=False)
+        self._fit(None, model := self.model())
         options = self._with_stated(StepOptions(self.precision, optimizer="fused"))
         network, cuda = TransformersNetwork(model, options, self.device), self.device.type == "cuda"
         if self.packed:

@@ -16,7 +16,7 @@ from gpu_receipts.optim.native.kernels import onednn
 peft = pytest.importorskip("peft", reason="needs the adapters extra")
 
 ON_A_CPU = replace(COMPACT, kernels=("accumulate", "cpu"), loss="chunked")
-LEAN = replace(KERNELS, kernels=(*KERNELS.kernels, "lean"))
+LEAN = replace(KERNELS, kernels=(*KERNELS.kernels, "lean", "adapter"))
 
 
 def lora(base=None, **config):
@@ -47,8 +47,8 @@ def assert_trains_as_peft(model, options, steps=2):
             {"use_rslora": True},
             marks=pytest.mark.skipif(DEVICE.type != "cpu" or not onednn.available(), reason="needs oneDNN on a CPU"),
         ),
-        (LEAN, {"r": 20}),
-        pytest.param(replace(LEAN, micro_batch=1), {"r": 40}, marks=gpu),
+        (replace(LEAN, micro_batch=1), {"r": 20}),
+        pytest.param(LEAN, {"r": 48}, marks=gpu),
         pytest.param(GRAPHED, {}, marks=gpu),
     ],
     ids=str,
@@ -63,7 +63,7 @@ def test_an_adapter_on_each_covered_architecture(kind):
 
 
 @pytest.mark.parametrize(
-    "options", [ON_A_CPU, pytest.param(replace(GRAPHED, kernels=(*GRAPHED.kernels, "nf4")), marks=gpu)]
+    "options", [ON_A_CPU, pytest.param(replace(GRAPHED, kernels=(*GRAPHED.kernels, "adapter")), marks=gpu)]
 )
 def test_qlora_trains_as_in_peft_and_keeps_no_widened_weight(options, tmp_path):
     pytest.importorskip("bitsandbytes", reason="needs the adapters extra")

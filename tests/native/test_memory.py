@@ -12,6 +12,7 @@ from support import relative_error, worst_error
 from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, tuned_step
 from gpu_receipts.optim.native import offload, products, support
+from gpu_receipts.optim.native.fitting import graph_fits
 from gpu_receipts.optim.native.memory import HEADROOM, Memory, like_tuned
 from gpu_receipts.optim.sizes import Sizes
 
@@ -113,3 +114,17 @@ def test_tuned_offloads_by_itself_on_a_gpu_that_is_too_small(path, monkeypatch):
     assert step.options.offload
     reference = Reference(model_of().to(DEVICE), AdamWSettings())
     assert relative_error(train(step, batches()), train(reference, batches())) < 2e-3
+
+
+@gpu
+def test_a_graphs_trial_tells_whether_it_fits_under_a_cap():
+    def fits(mib):
+        return graph_fits(lambda: torch.ones(mib * 2**20, dtype=torch.uint8, device=DEVICE)[0].clone(), DEVICE)
+
+    support.release_memory()
+    total = torch.cuda.get_device_properties(DEVICE).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**28) / total)
+    try:
+        assert (fits(128), fits(512)) == (True, False)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

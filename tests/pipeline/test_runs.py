@@ -145,6 +145,12 @@ def test_projections_are_marked_and_checked_against_the_arms_that_ran(ablation):
         assert row["error"] == pytest.approx(128 / row["step_seconds"] / arms[name].tokens_per_s - 1)
 
 
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+def test_zero2_in_bf16_starts_from_the_fp32_weights(run):
+    status, folder = run("arms=[zero2]", "pipeline.precision=bf16", "++arm.zero2.micro_batch=4")
+    assert (status, arms_of(folder / "runs")[1]["zero2"].reason) == (0, None)
+
+
 @pytest.mark.parametrize("adapter", ["none", "lora"])
 def test_every_form_of_data_parallelism_has_parity(run, adapter):
     for package in ("deepspeed", "peft"):

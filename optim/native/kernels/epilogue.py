@@ -61,10 +61,10 @@ def _down_backward(
     tl.static_assert(not RESIDENT, "a loop over tiles would cost this kernel registers, and half its occupancy")
     row, column = corner(tl.program_id(0), rows, WIDTH, ROWS, COLUMNS, GROUP)
     d_active = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if d_low is not None:  # after the loop, it would cost registers too
+        d_active = tl.dot(d_low.load([row, 0]), a.load([0, column]), d_active, input_precision="ieee")
     for inner in range(0, HIDDEN, INNER):
         d_active = tl.dot(dy.load([row, inner]), w_down.load([inner, column]), d_active, input_precision="ieee")
-    if d_low is not None:
-        d_active = tl.dot(d_low.load([row, 0]), a.load([0, column]), d_active, input_precision="ieee")
     down, right = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
     at, inside = down.to(tl.int64) * 2 * WIDTH + right, (down < rows) & (right < WIDTH)
     gate, other = tl.load(merged + at, inside, 1.0).to(tl.float32), tl.load(merged + at + WIDTH, inside).to(tl.float32)
