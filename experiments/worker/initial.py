@@ -36,9 +36,10 @@ def write_weights(job: Job, device: torch.device | None = None, perturb: bool = 
         add_to_digest(dict(base.named_parameters()))
         adapters.write_base(base, adapter, job.folder / "base", device or cpu)
         del base
-        model = adapters.wrap(adapters.read_base(job.folder / "base", cpu, "auto"), adapter, config.model.source)
+        where = (device or cpu) if adapter.kind == "qlora" else cpu  # a CPU is slow to widen nf4
+        model = adapters.wrap(adapters.read_base(job.folder / "base", where, "auto"), adapter, config.model.source)
         adapters.start(model, config.model.source, perturb)
-        parameters = adapters.trained(model)
+        parameters = adapters.trained(model.cpu())
     else:
         model = models.build(job.description, pretrained)
         parameters = dict(model.named_parameters())

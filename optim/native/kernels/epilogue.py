@@ -17,7 +17,10 @@ from .tiles import fastest_tile
 
 # The first of each fits the 99 KB of shared memory that an RTX 40 or 50 card gives a block.
 FORWARD_TILES = Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 8, 3), Tile(128, 128, 64, 8, 3, 1)
-BACKWARD_TILES = Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3), Tile(256, 128, 64, 16, 4)
+BACKWARD_TILES = (
+    *(Tile(64, 128, 64, 4, 3, parts=4), Tile(128, 128, 64, 8, 3, parts=4)),
+    *(Tile(128, 128, 64, 8, 3), Tile(256, 128, 64, 16, 4)),
+)
 MOST_RANK = 64  # of an adapter, whose product is one more step of the same sum
 
 
@@ -51,9 +54,33 @@ def _gate_up_forward(
 
 
 @triton.jit
+def _store_gradients(
+    d_active: tl.tensor, merged: tl.tensor, d_gate_up: tl.tensor, row: int, column: int, rows: int,
+    WIDTH: tl.constexpr, LEAN: tl.constexpr, GELU: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: tl.constexpr = d_active.shape[0]
+    COLUMNS: tl.constexpr = d_active.shape[1]
+    if PARTS > 1:
+        first, last = d_active.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        _store_gradients(first, merged, d_gate_up, row, column, rows, WIDTH, LEAN, GELU, PARTS // 2)
+        _store_gradients(last, merged, d_gate_up, row, column + COLUMNS // 2, rows, WIDTH, LEAN, GELU, PARTS // 2)
+    else:
+        down, right = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+        at, inside = down.to(tl.int64) * 2 * WIDTH + right, (down < rows) & (right < WIDTH)
+        gate = tl.load(merged + at, inside, 1.0).to(tl.float32)
+        other = tl.load(merged + at + WIDTH, inside).to(tl.float32)
+        if LEAN:
+            d_gate, d_up = differentiate_without_up(d_active.to(tl.float32), gate, other, GELU)
+        else:
+            d_gate, d_up = differentiate(d_active.to(tl.float32), gate, other, GELU)
+        tl.store(d_gate_up + at, d_gate, inside)
+        tl.store(d_gate_up + at + WIDTH, d_up, inside)
+
+
+@triton.jit
 def _down_backward(
     dy: tl.tensor, w_down: tl.tensor, d_low: tl.tensor, a: tl.tensor,
-    merged: tl.tensor, d_gate_up: tl.tensor, LEAN: tl.constexpr, GELU: tl.constexpr,
+    merged: tl.tensor, d_gate_up: tl.tensor, LEAN: tl.constexpr, GELU: tl.constexpr, PARTS: tl.constexpr,
     rows: int, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr, GROUP: tl.constexpr, RESIDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -65,16 +92,8 @@ def _down_backward(
         d_active = tl.dot(d_low.load([row, 0]), a.load([0, column]), d_active, input_precision="ieee")
     for inner in range(0, HIDDEN, INNER):
         d_active = tl.dot(dy.load([row, inner]), w_down.load([inner, column]), d_active, input_precision="ieee")
-    down, right = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-    at, inside = down.to(tl.int64) * 2 * WIDTH + right, (down < rows) & (right < WIDTH)
-    gate, other = tl.load(merged + at, inside, 1.0).to(tl.float32), tl.load(merged + at + WIDTH, inside).to(tl.float32)
-    d_active = d_active.to(merged.dtype.element_ty).to(tl.float32)
-    if LEAN:
-        d_gate, d_up = differentiate_without_up(d_active, gate, other, GELU)
-    else:
-        d_gate, d_up = differentiate(d_active, gate, other, GELU)
-    tl.store(d_gate_up + at, d_gate, inside)
-    tl.store(d_gate_up + at + WIDTH, d_up, inside)
+    rounded = d_active.to(merged.dtype.element_ty)
+    _store_gradients(rounded, merged, d_gate_up, row, column, rows, WIDTH, LEAN, GELU, PARTS)
 
 
 def forward(
@@ -123,9 +142,8 @@ def backward(
     d_gate_up = torch.empty_like(gate_up)
     inputs = tiled(dy, tile.rows, tile.inner), tiled(weight, tile.inner, tile.columns)
     thin = low_rank and (tiled(low_rank[0], tile.rows, rank), tiled(low_rank[1], rank, tile.columns))
-    launch(
-        _down_backward, [*inputs, *(thin or (None, None)), gate_up, d_gate_up, lean, gelu], dy, weight.shape[1], tile
-    )
+    arguments = [*inputs, *(thin or (None, None)), gate_up, d_gate_up, lean, gelu, tile.parts]
+    launch(_down_backward, arguments, dy, weight.shape[1], tile)
     return d_gate_up
 
 

@@ -21,6 +21,8 @@ class Tile(NamedTuple):
     stages: int
     resident: int = 0
     """Programs on each multiprocessor, which load their next tile during an epilogue. 0 is a program for each tile."""
+    parts: int = 1
+    """An epilogue takes the tile in so many turns. From Triton 3.7, a whole one can take every register there is."""
 
 
 @triton.jit
