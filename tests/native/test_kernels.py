@@ -188,16 +188,16 @@ def test_swiglu(hidden, width, bias, fused, lean, gelu, dtype):
     )
 
 
-@pytest.mark.parametrize("index", range(len(epilogue.FORWARD_TILES)))
+@pytest.mark.parametrize("index", range(len(epilogue.BACKWARD_TILES)))
 def test_every_epilogue_tile(index):
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     x, w_in, w_out = (random(*shape, dtype=dtype).detach() / 3 for shape in [(1100, 72), (272, 72), (72, 136)])
-    gate_up, active = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index])
+    gate_up, active = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index - 1])
     assert relative_error(gate_up, x @ w_in.T) < TOLERANCE[dtype]
     assert relative_error(active, activation.forward(gate_up)) < TOLERANCE[dtype]
     found = epilogue.backward(x, w_out, gate_up, epilogue.BACKWARD_TILES[index])
     assert relative_error(found, activation.backward(x @ w_out, gate_up)) < TOLERANCE[dtype]
-    merged, _ = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index], lean=True)
+    merged, _ = epilogue.forward(x, w_in, epilogue.FORWARD_TILES[index - 1], lean=True)
     assert relative_error(merged, torch.cat([gate_up[:, :136], active], 1)) < 1e-6
 
 
