@@ -8,6 +8,7 @@ import torch
 
 from ...optim.errors import Unsupported
 from ...optim.native.step import TrainStep
+from ...optim.native.tuned import cpu_kernels
 from ...optim.opencl.balance import DOES_NOT_FIT, Balance, Work, hybrid_trainer, measure_usage
 from ...optim.opencl.devices import RADEON_610M, Device, choose_device
 from ...optim.opencl.peers import best_cpu_micro_batch
@@ -85,7 +86,8 @@ def build_opencl(job: Job) -> Subject:
         split = Share(*job.arm.share).split(workload.batch_size, workload.seq_len)
         share = Share(split.sequences / workload.batch_size, split.rows / workload.tokens_per_step)
         left = workload.batch_size - split.sequences
-        on_cpu = job.arm.micro_batch or best_cpu_micro_batch(*model, job.batch(0), sequences=left)
+        kernels = options["cpu_kernels"] = cpu_kernels(job.spec, (workload.batch_size, workload.seq_len))
+        on_cpu = job.arm.micro_batch or best_cpu_micro_batch(*model, job.batch(0), sequences=left, kernels=kernels)
         both, balance = SharedTrainer(*model, share, job.adamw, device, cpu_micro_batch=on_cpu, **options), None
     else:
         both, balance = hybrid_trainer(*model, job.batch(0), job.adamw, device, **options)

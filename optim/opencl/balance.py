@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..native.step import TrainStep
+from ..native.tuned import cpu_kernels
 from ..race import decided
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, Trainer
@@ -189,16 +190,16 @@ def hybrid_trainer(
     A model that does not fit the device gets the CPU's. Without `micro_batch`, the CPU takes its quickest.
     """
     device, work = device or choose_device(), Work.of(spec, *example.ids.shape)
-    on_cpu = micro_batch or best_cpu_micro_batch(spec, weights, example)
+    kernels = cpu_kernels(spec, (work.sequences, work.length))
+    on_cpu = micro_batch or best_cpu_micro_batch(spec, weights, example, kernels=kernels)
 
     def build(share: Share) -> Trainer:
         if share == CPU_ALONE:
-            return TrainStep.from_weights(spec, weights, cpu_options(on_cpu), settings)
+            return TrainStep.from_weights(spec, weights, cpu_options(on_cpu, kernels), settings)
         if share == DEVICE_ALONE:
             return OpenCLTrainer(spec, weights, settings, device, tuning=tuning, micro_batch=micro_batch)
-        return SharedTrainer(
-            spec, weights, share, settings, device, tuning=tuning, micro_batch=micro_batch, cpu_micro_batch=on_cpu
-        )
+        cpu: dict[str, Any] = {"cpu_micro_batch": on_cpu, "cpu_kernels": kernels}
+        return SharedTrainer(spec, weights, share, settings, device, tuning=tuning, micro_batch=micro_batch, **cpu)
 
     def race() -> dict[str, Any]:
         found = Balance(work, {CPU_ALONE: measure_usage(build(CPU_ALONE), example).step})

@@ -7,10 +7,11 @@ import pyopencl as cl
 import torch
 from torch import Tensor
 
-from ..layers import Ops
 from ..model import Llama
 from ..native.loss import LEAST_CHUNK_ROWS, chunked_output, to_gradient
-from ..native.products import Products, embed
+from ..native.networks import fused_ops, products_of
+from ..native.options import StepOptions
+from ..native.products import Operand
 from ..spec import ModelSpec
 from .driver.memory import View
 from .driver.runtime import TRANSFER, Runtime
@@ -57,8 +58,16 @@ class Mirror:
 class HostModel:
     """Reads its weights from one set of host slabs, and adds its gradients to another."""
 
-    def __init__(self, spec: ModelSpec, layout: Layout, weights: list[np.ndarray], gradients: list[np.ndarray]) -> None:
-        self.model, self._slabs = Llama(spec, ops=Ops(embed=embed, linear=Products().linear)), gradients
+    def __init__(
+        self,
+        spec: ModelSpec,
+        options: StepOptions,
+        layout: Layout,
+        weights: list[np.ndarray],
+        gradients: list[np.ndarray],
+    ) -> None:
+        self._products = products_of(options)()
+        self.model, self._slabs = Llama(spec, ops=fused_ops(spec, options, self._products)), gradients
         values, slots = layout.tensors(weights), layout.tensors(gradients)
         for name, parameter in self.model.named_parameters():
             parameter.data, parameter.grad = values[name], slots[name]
@@ -80,7 +89,7 @@ class HostModel:
         """Adds to the loss and to the output weights' gradient, and returns that of `hidden`."""
         if not len(hidden):
             return hidden.detach()
-        loss, gradient = chunked_output(hidden, self.model.head, targets, self._scale)
+        loss, gradient = chunked_output(hidden, self.model.head, targets, self._scale, products=self._products)
         self.loss += float(loss)
         return gradient
 
@@ -91,15 +100,14 @@ class HostModel:
         at_once = max(0, len(hidden) - max(1, PUT_OFF_ELEMENTS // len(weight)))
         gradients = [self.output_layer(hidden[:at_once], targets[:at_once])]
         for x, wanted in zip(*(rows[at_once:].split(LEAST_CHUNK_ROWS) for rows in (hidden, targets)), strict=True):
-            logits = x @ weight.T
+            logits = self._products.multiply(Operand(x), Operand(weight))
             self.loss += float(to_gradient(logits, wanted, self._scale).sum() * self._scale)
-            gradients.append(logits @ weight)
+            gradients.append(self._products.multiply(Operand(logits), Operand(weight.T)))
             self._put_off.append((logits, x))
         return torch.cat(gradients)
 
+    @torch.no_grad()
     def catch_up(self) -> None:
-        gradient = self.model.head.weight.grad
-        assert gradient is not None
         while self._put_off:
             d_logits, x = self._put_off.pop()
-            gradient.addmm_(d_logits.T, x)
+            self._products.accumulate(self.model.head, Operand(d_logits.T), Operand(x.T))

@@ -1,16 +1,16 @@
-"""Eager fp32 steps on torch's public operators: what OpenCL is held against, and what a hybrid falls back to.
+"""Eager fp32 steps. On torch's public operators they are the peers; with our CPU kernels, a hybrid's CPU side.
 
 On some CPUs torch's private oneDNN product is quicker than its public one. benchmarks/opencl_peer.py measures that gap.
 """
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
 from ..batch import Batch
-from ..native.options import StepOptions
+from ..native.options import Kernel, StepOptions
 from ..native.step import TrainStep
 from ..race import decided, quickest
 from ..spec import ModelSpec
@@ -23,10 +23,8 @@ SEARCH_SECONDS = 4.0
 """No round of the search for a micro-batch starts after this long."""
 
 
-def cpu_options(micro_batch: int | None = None) -> StepOptions:
-    return StepOptions(
-        model="compact", optimizer="fused", loss="chunked", kernels=("accumulate",), micro_batch=micro_batch
-    )
+def cpu_options(micro_batch: int | None = None, kernels: Sequence[Kernel] = ()) -> StepOptions:
+    return StepOptions("fp32", "compact", "fused", "chunked", kernels=("accumulate", *kernels), micro_batch=micro_batch)
 
 
 def cuda_options(micro_batch: int | None = None) -> StepOptions:
@@ -39,6 +37,7 @@ def best_cpu_micro_batch(
     example: Batch,
     clock: Callable[[], float] = time.perf_counter,
     sequences: int | None = None,
+    kernels: Sequence[Kernel] = (),
 ) -> int:
     """The quickest of the largest size, its half, its quarter and so on. A CPU gains where activations stay in cache.
 
@@ -52,10 +51,10 @@ def best_cpu_micro_batch(
         return 1
 
     def race() -> int:
-        step, batch = TrainStep.from_weights(spec, weights, cpu_options()), example.rows(slice(sizes[0]))
+        step, batch = TrainStep.from_weights(spec, weights, cpu_options(None, kernels)), example.rows(slice(sizes[0]))
 
         def seconds(size: int) -> float:
-            step.options, start = cpu_options(size), clock()
+            step.options, start = cpu_options(size, kernels), clock()
             step.step(batch, 0.0)
             return clock() - start
 

@@ -1,7 +1,7 @@
 """One training step computed by the CPU and an OpenCL device at the same time."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
+from ..native.options import Kernel
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings
 from .devices import Device, choose_device
 from .host import HostModel, Mirror
+from .peers import cpu_options
 from .plan import Plan, Split, check_tokens
 from .tiles import Tuning
 from .trainer import OpenCLTrainer
@@ -40,7 +42,7 @@ class SharedTrainer(OpenCLTrainer):
 
     Each side takes whole sequences through the layers. One of them then passes some tokens to the other for the output
     layer, which balances the two finely and shares a batch of one sequence. `share` may be changed between steps.
-    `cpu_micro_batch` gives the CPU another `micro_batch` than the device's.
+    `cpu_micro_batch` gives the CPU another `micro_batch` than the device's, and `cpu_kernels` are those of its step.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class SharedTrainer(OpenCLTrainer):
         tuning: Tuning | None = None,
         micro_batch: int | None = None,
         cpu_micro_batch: int | None = None,
+        cpu_kernels: Sequence[Kernel] = ("cpu",),
     ) -> None:
         if cpu_micro_batch is not None and cpu_micro_batch < 1:
             raise ValueError(f"expected a CPU micro-batch of at least 1 sequence, found {cpu_micro_batch}")
@@ -65,7 +68,9 @@ class SharedTrainer(OpenCLTrainer):
         """How long the CPU has stood waiting for the device, in all."""
         added = self.slabs("CPU's gradients", mapped)
         self._mirrors = Mirror(self.runtime, self.weight_slabs, False), Mirror(self.runtime, added, True)
-        self._host = HostModel(spec, self.layout, *(mirror.arrays for mirror in self._mirrors))
+        self._host = HostModel(
+            spec, cpu_options(None, cpu_kernels), self.layout, *(one.arrays for one in self._mirrors)
+        )
         self._combine = [self.ops.add(*pair) for pair in zip(added, self.gradient_slabs, strict=True)]
 
     def _differentiate(self, batch: Batch) -> Callable[[], float]:

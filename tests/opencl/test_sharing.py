@@ -13,6 +13,7 @@ from opencl.rig import ALIGNED, AWKWARD, device, random_batch, random_weights, r
 from support import worst_error
 
 from gpu_receipts.optim import AdamWSettings, TrainStep
+from gpu_receipts.optim.native.kernels import onednn
 from gpu_receipts.optim.opencl import balance, host, peers
 from gpu_receipts.optim.opencl.balance import CPU_ALONE, DEVICE_ALONE, Balance, Usage, Work, hybrid_trainer
 from gpu_receipts.optim.opencl.peers import cpu_options
@@ -46,7 +47,9 @@ def shared(spec, share, mapped=True, **options):
 @example(spec=AWKWARD, sequences=5, share=Share(0.4, 0.5), mapped=True, micro_batch=2)
 @example(spec=ALIGNED, sequences=2, share=Share(0.5, 0.5), mapped=False, micro_batch=None)
 def test_every_split_gives_the_whole_batchs_gradients(spec, sequences, share, mapped, micro_batch):
-    trainer = shared(spec, share, mapped, micro_batch=micro_batch, cpu_micro_batch=2 if spec is AWKWARD else None)
+    cpu = {"cpu_micro_batch": 2 if spec is AWKWARD else None}
+    cpu["cpu_kernels"] = ("cpu", "onednn") if micro_batch != 2 and onednn.available() else ("cpu",)
+    trainer = shared(spec, share, mapped, micro_batch=micro_batch, **cpu)
     for seed in range(2):  # the second finds what the first left behind
         batch = random_batch(spec, sequences, 21, seed, documents=spec is AWKWARD)
         loss, expected = reference_gradients(spec, trainer.weights(), batch)
