@@ -166,7 +166,8 @@ class Tuner:
             elif self.device.type == "cpu" and self.precision == "fp32":
                 best = replace(best, kernels=(*best.kernels, *cpu_kernels(spec, self.shape)))
             elif "norm" in best.kernels and isinstance(self.weights, nn.Module):
-                best = replace(best, kernels=(*best.kernels, "adapter"))
+                # An adapter's gradients are too small for a second stream, where they only hold up the large products.
+                best = replace(best, kernels=(*(one for one in best.kernels if one != "overlap"), "adapter"))
             support.require(options := self._with_stated(best), self.device)
             return CompactNetwork(spec, self.weights, options, self.device)
 

@@ -14,6 +14,7 @@ from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, tuned_step
 from gpu_receipts.optim.native import offload, products, support
 from gpu_receipts.optim.native.fitting import graph_fits
 from gpu_receipts.optim.native.memory import HEADROOM, Memory, like_tuned
+from gpu_receipts.optim.native.step import indexed
 from gpu_receipts.optim.sizes import Sizes
 
 GIB = 2**30
@@ -119,7 +120,7 @@ def test_tuned_offloads_by_itself_on_a_gpu_that_is_too_small(path, monkeypatch):
 @gpu
 def test_a_graphs_trial_tells_whether_it_fits_under_a_cap():
     def fits(mib):
-        return graph_fits(lambda: torch.ones(mib * 2**20, dtype=torch.uint8, device=DEVICE)[0].clone(), DEVICE)
+        return graph_fits(lambda: torch.ones(mib * 2**20, dtype=torch.uint8, device=DEVICE)[0].clone(), indexed(DEVICE))
 
     support.release_memory()
     total = torch.cuda.get_device_properties(DEVICE).total_memory
