@@ -3,17 +3,16 @@
 import contextlib
 import hashlib
 import json
-import math
 import os
 import re
 from itertools import chain
-from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
+from .canonical import canonical
 from .files import patiently
 from .schema import SCHEMA_VERSION, Receipt
 
@@ -21,7 +20,7 @@ MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 32
 MAX_CONTAINERS = 1_000_000
 MAX_KEYS = 100_000
-CONTAINERS, FLOATS = {dict, list}, {float}
+CONTAINERS = {dict, list}
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 KEY_END = re.compile(rb'"\s*:')
 
@@ -83,7 +82,7 @@ def parse(document: dict[str, Any]) -> Receipt:
 
 def digest(document: dict[str, Any]) -> str:
     """SHA-256 of the stored content, whatever its layout, key order or spelling of numbers (2.0 is 2)."""
-    text = _canonical({key: value for key, value in document.items() if key != "digest"})
+    text = canonical({key: value for key, value in document.items() if key != "digest"})
     return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -129,24 +128,3 @@ def _keys_in(document: Any) -> int:
     if objects or lists:
         raise ReceiptError(TOO_DEEP)
     return keys
-
-
-def _canonical(value: Any) -> str:
-    """What `json.dumps` writes with sorted keys and no spaces, once each number has a single spelling."""
-    if isinstance(value, str):
-        return quoted(value)
-    if isinstance(value, dict):
-        return "{" + ",".join([f"{quoted(key)}:{_canonical(value[key])}" for key in sorted(value)]) + "}"
-    if isinstance(value, list):
-        # Most of a receipt is lists of fractions, which Pydantic spells five times as fast as Python. The two agree
-        # from 1e-4 to 1e15, where neither needs an exponent.
-        if {*map(type, value)} == FLOATS:
-            text = to_json(value).decode()
-            if not ("e" in text or "N" in text or "I" in text or "0.0000" in text or ".0," in text or ".0]" in text):
-                return text
-        return "[" + ",".join(map(_canonical, value)) + "]"
-    if isinstance(value, float) and math.isfinite(value):
-        return repr(int(value) if value.is_integer() and abs(value) < 2**53 else value)
-    if type(value) is int:
-        return repr(float(value) if 2**53 <= abs(value) < 2**1023 else value)
-    return json.dumps(value)

@@ -102,11 +102,17 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.text() | st.lists(st.flo
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=10)
 
 
-@given(VALUES)
-@example([form for edge in EDGES for form in (edge, [edge, 0.5], [0.5, edge])] + [{"é\x7f": "😀\ud800", "a": True}])
-def test_the_digest_is_that_of_pythons_sorted_json(value):
-    text = json.dumps({"value": spelled_once(value)}, sort_keys=True, separators=(",", ":"))
-    assert store.digest({"value": value, "digest": ""}) == "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+ORDINARY = st.floats(-1e15, 1e15) | st.floats(-1e-4, 1e-4) | st.text('\\"{,:-0.e1]\n\0 ') | st.integers(-9, 9)
+TEXTS = ["é", "\x7f", "😀\ud800", '\\",2.0]', "\\", ":0.00001,1e-7,", "\1\x1f/"]
+
+
+@given(st.lists(VALUES | st.lists(ORDINARY) | st.dictionaries(st.text('ab"\\'), ORDINARY), max_size=4))
+@example([form for edge in EDGES for form in (edge, [edge, 0.5], [0.5, edge])])
+@example([*TEXTS, [0, {"b": True, "a": None}], [10.00001, 0.00001, -0.000012, 1e-10, 1e-100, 100.0, -10.0, 1e15]])
+def test_the_digest_is_that_of_pythons_sorted_json(values):
+    for value in values:
+        text = json.dumps({"value": spelled_once(value)}, sort_keys=True, separators=(",", ":"))
+        assert store.digest({"value": value, "digest": ""}) == "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
 @given(VALUES, st.sampled_from([":", " \n:", ": "]), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
