@@ -3,9 +3,11 @@
 import itertools
 import math
 import statistics
+from typing import Any
 
 from . import stats
 from .convergence import figures
+from .evidence import Parity
 from .families import family_of
 from .gate import judge
 from .schema import Arm, Projection, Receipt, Stream
@@ -13,7 +15,9 @@ from .schema import Arm, Projection, Receipt, Stream
 
 def derive(receipt: Receipt) -> Receipt:
     """A copy with verdicts, rates, speed-ups, drift, utilization and projections filled in afresh."""
-    receipt = receipt.model_copy(update={"arms": [_on_its_own(arm, receipt) for arm in receipt.arms]})
+    yardsticks: dict[Any, Any] = {}
+    arms = [_on_its_own(arm, judge(arm.parity, receipt, yardsticks), receipt) for arm in receipt.arms]
+    receipt = receipt.model_copy(update={"arms": arms})
     baseline = receipt.baseline
     receipt.drift = stats.drift(receipt)
     if receipt.study:
@@ -29,11 +33,11 @@ def derive(receipt: Receipt) -> Receipt:
     return receipt
 
 
-def _on_its_own(arm: Arm, receipt: Receipt) -> Arm:
+def _on_its_own(arm: Arm, parity: Parity, receipt: Receipt) -> Arm:
     cleared = ["speedup", "speedup_interval", "verdict", "utilization", "projection", "stream"]
     cleared += ["tokens_per_s", "rtfx"] if receipt.evidence == "measured" else []
     arm = arm.model_copy(update=dict.fromkeys(cleared) | {"details": dict(arm.details)})
-    arm.parity = judge(arm.parity, receipt)
+    arm.parity = parity
     if receipt.schema_version > 1 and arm.parity.precision and arm.parity.passed and len(arm.parity.after) < arm.rounds:
         arm.parity.passed = None  # the run stopped before the check that follows the timing
     if arm.parity.passed is not None and arm.status in ("ok", "parity_failed"):

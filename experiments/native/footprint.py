@@ -31,7 +31,10 @@ def footprint(
     def peak(options: StepOptions) -> float:
         if arm.peer == "offload":  # the largest gradient waits on the device, in bf16 and in fp32
             return 2 * sizes.parameters + 6 * sizes.vocab * sizes.hidden + memory.activations(options)
-        return memory.peak(options, "liger" if arm.peer in ("liger", "unsloth") else None)
+        way = arm.peer if arm.peer in ("liger", "unsloth") else None
+        whole = memory.peak(replace(options, checkpoint=False, kept_layers=0), way)
+        kept = min((arm.kept_layers or 0) / sizes.layers, 1) * bool(arm.peer)
+        return (1 - kept) * memory.peak(options, way) + kept * whole
 
     least = replace(options, micro_batch=1) if arm.micro_batch == "search" else options
     return Footprint(
@@ -50,7 +53,7 @@ def _options(arm: NativeArm, on_gpu: bool) -> StepOptions:
     else:
         options = like_tuned(precision, arm.model != "transformers", on_gpu)
     kept = {name: value for name, value in stated.items() if name in (*SAVINGS, "update")}
-    if arm.peer:
+    if arm.peer:  # only the compact model's options can say so
         kept.pop("kept_layers", None)
     with suppress(ValueError):  # `tuned` then says what is wrong
         options = replace(options, **kept)

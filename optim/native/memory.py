@@ -21,6 +21,7 @@ KEPT = {
     "compact bf16": (2.5, 11.0),
     "compiled": (1.8, 3.0),
     "liger": (2.3, 0.0),
+    "unsloth": (1.5, 0.0),
     "kernels": (1.5, 0.0),
     "lean kernels": (1.25, 0.0),
 }
@@ -61,8 +62,11 @@ class Memory:
         token, tokens = per_width * sizes.widths, min(options.micro_batch or batch, batch) * length
         if self.on_gpu and _width(options) == 4 and options.model != "compact":
             token += 4 * sizes.layers * sizes.grouped_heads * length  # for grouped heads, every score is stored
-        if options.checkpoint:  # the compact model keeps the branch beside the stream
-            inputs = 4 + _width(options) * (options.model == "compact")
+        if (
+            options.checkpoint
+        ):  # the compact model keeps the branch beside the stream, and a 16-bit base a stream of that
+            inputs = 4 + _width(options) if options.model == "compact" else _width(options) if sizes.adapter else 4
+            inputs *= way != "unsloth"  # which keeps them on the host
             kept = min(options.kept_layers, sizes.layers)
             token = inputs * sizes.hidden * (sizes.layers - kept) + (max(kept, 1) + 1) * token / sizes.layers
         if not chunked:

@@ -36,6 +36,7 @@ class Yardstick:
         """Tensors whose gradient is zero in exact arithmetic. Adam scales their rounding up to a full step."""
         self.control_errors: dict[str, float] = {}
         self._tensor_errors: dict[str, dict[str, float]] = defaultdict(dict)
+        self._limits: dict[tuple[str, str], float] = {}
         if control is None:
             return
         for part in ("gradients", "update"):
@@ -47,7 +48,10 @@ class Yardstick:
 
     def limit(self, check: str, name: str | None = None) -> float:
         if name is not None:
-            return limits.limit(check, self.precision, self._tensor_errors[check].get(name.partition("@")[0]))
+            if (key := (check, name)) not in self._limits:
+                error = self._tensor_errors[check].get(name.partition("@")[0])
+                self._limits[key] = limits.limit(check, self.precision, error)
+            return self._limits[key]
         error = self.control_errors.get(check)
         if check == "loss" and error is not None:
             # A loss is a single number, so its error is often far below its usual size, which the gradient's shows.

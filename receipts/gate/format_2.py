@@ -20,7 +20,10 @@ def findings(found: Parity, yardstick: Yardstick) -> list[Finding]:
 
 
 def judge(found: Parity, reference: Evidence, control: Evidence | None, precision: Precision) -> Parity:
-    yardstick = Yardstick(reference, control, precision)
+    return judge_by(found, Yardstick(reference, control, precision))
+
+
+def judge_by(found: Parity, yardstick: Yardstick) -> Parity:
     checked = findings(found, yardstick)
     told: dict[str, str] = {}  # once for a check and its `_tensor` and `_norm`
     for one in checked:

@@ -1,5 +1,7 @@
 """What a run needs, told before anything is loaded."""
 
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +10,10 @@ from gpu_receipts.experiments.config.errors import InputError
 from gpu_receipts.experiments.families import bench_for, compose
 from gpu_receipts.experiments.harness import needs
 from gpu_receipts.experiments.native.footprint import footprint
+from gpu_receipts.experiments.native.settings import NativeConfig
 from gpu_receipts.experiments.workload import models
 from gpu_receipts.experiments.workload.sizes import Sizes
+from gpu_receipts.receipts import store
 
 GIB = 2**30
 
@@ -29,6 +33,15 @@ GIB = 2**30
 def test_an_arms_estimate_is_within_a_fifth_of_its_measured_peak(model, rows, arm, gib):
     config = compose([f"model={model}", f"workload.batch_size={rows}", "workload.seq_len=2048", f"arms=[{arm}]"])
     assert footprint(config, arm, Sizes.of_shape(config.model.shape), True).device == pytest.approx(gib * GIB, rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["tuning-lora-1b-4x2048", "tuning-lora-1b-2x512", "tuning-qlora-3b-6gib"])
+def test_the_estimates_for_adapters_are_within_a_fifth_of_their_receipts(name):
+    receipt = store.read(Path(__file__).parents[2] / f"receipts/measured/{name}.json")
+    config = NativeConfig.model_validate(receipt.config)
+    sizes = replace(Sizes.of_shape(config.model.shape), trained=receipt.model.trained_parameters, adapter=True)
+    estimates = {arm: footprint(config, arm, sizes, True, 79 * GIB).device for arm in config.arms}
+    assert estimates == pytest.approx({arm.name: arm.peak_memory_bytes for arm in receipt.arms}, rel=0.2)
 
 
 @pytest.mark.parametrize("preset", ["tiny", "gpt2"])

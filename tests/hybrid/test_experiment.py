@@ -125,7 +125,8 @@ def test_gains_over_resident_are_added_and_no_derived_figure_changes(status):
         name: arm.details["over_resident"]["speedup"] for name, arm in arms.items() if "over_resident" in arm.details
     }
     expected = {name: arms[name].rate / arms["resident"].rate for name in ("opencl", "hybrid") if status == "ok"}
-    assert gains == pytest.approx(expected) and [arm.speedup_interval for arm in derive(receipt).arms] == before
+    assert gains == pytest.approx(expected, rel=0.01)  # a gain is taken turn by turn
+    assert [arm.speedup_interval for arm in derive(receipt).arms] == before
     assert all(f"{name} {gain:.2f}x" in receipt.limits[-1] for name, gain in gains.items())
 
 

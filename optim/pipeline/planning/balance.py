@@ -58,9 +58,17 @@ def step_seconds(plan: Plan, micro_batches: int, costs: Costs, link: Link) -> fl
 def data_parallel_seconds(layers: int, ranks: int, passes: float, costs: Costs, link: Link, sharded: bool) -> float:
     """By FORMULA, where each rank takes `passes` micro-batches. The embedding's gradient is the last to be ready."""
     whole, share = costs.whole(layers), 0.5 if sharded else 1.0  # an all-reduce is a reduce-scatter and an all-gather
-    everything, last = (link.reduce_seconds(4 * part.parameters, ranks) for part in (whole, costs.embedding))
-    reduction = max(link.exposed(share * everything, whole.backward), share * last)
-    update = whole.update / ranks + everything / 2 if sharded else whole.update
+
+    def seconds(parameters: float, in_bf16: float = 0.0) -> float:
+        return share * link.reduce_seconds(4 * parameters - 2 * in_bf16, ranks)
+
+    # The tuned step sends in bf16 all weights but the embedding, and the layers' gradients if one pass made them.
+    copied = (whole.parameters - costs.embedding.parameters) * (sharded and costs.state_bytes > 16)
+    narrow = layers * costs.layer.parameters * (copied > 0 and passes == 1)
+    reduction = max(
+        link.exposed(seconds(whole.parameters, narrow), whole.backward), seconds(costs.embedding.parameters)
+    )
+    update = whole.update / ranks + seconds(whole.parameters, copied) if sharded else whole.update
     return passes * (whole.forward + whole.backward) + reduction + 2 * link.latency_s + update
 
 
