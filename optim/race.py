@@ -53,12 +53,15 @@ def _cached(path: Path, key: str, decide: Callable[[], T]) -> T:
 
 
 def decided(key: str, decide: Callable[[], T], agree: Callable[[Any], Any] = lambda stored: stored) -> T:
-    """What is remembered under `key`, a kind and a shape, or else the JSON value that `decide` finds by timing.
+    """What is remembered or cached under `key`, a kind and a shape, or else the JSON value that `decide` finds.
 
     Where `decide` is a collective, `agree` must turn each rank's stored value, or None, into the same one for all.
     """
-    if _cache is not None:
-        decide = partial(_cached, _cache, key, decide)
+    return remembered(key, decide if _cache is None else partial(_cached, _cache, key, decide), agree)
+
+
+def remembered(key: str, decide: Callable[[], T], agree: Callable[[Any], Any] = lambda stored: stored) -> T:
+    """As `decided` with no cache, for what holds in this run alone, such as a choice that rests on free memory."""
     if _choices is None:
         return decide()
     stored = agree(_choices.get(key))

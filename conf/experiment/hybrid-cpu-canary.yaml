@@ -5,7 +5,7 @@ defaults:
   - override /model: canary
   - _self_
 
-arms: [torch-cpu, opencl, hybrid]
+arms: [torch-cpu, tuned-cpu, opencl, hybrid]
 arm:
   torch-cpu: {role: baseline}
 device: cpu

@@ -4,7 +4,7 @@ defaults:
   - hybrid
   - _self_
 
-arms: [torch-cpu, opencl, hybrid, tinygrad]
+arms: [torch-cpu, tuned-cpu, opencl, hybrid, tinygrad]
 arm:
   torch-cpu: {role: baseline} # on one core, a step of `naive` would take many seconds
 device: cpu

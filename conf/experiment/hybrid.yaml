@@ -18,6 +18,7 @@ arm:
   opencl: {rung: fused}
 
   hybrid: {runs_on: both}
+  tuned-cpu: {runs_on: cpu, tuned: true} # the hybrid's CPU side alone
 
   torch-cpu: {role: peer, runs_on: cpu}
   torch-cuda: {role: peer, runs_on: cuda}

@@ -93,6 +93,10 @@ def build_opencl(job: Job) -> Subject:
         both, balance = hybrid_trainer(*model, job.batch(0), job.adamw, device, **options)
         share = balance.chosen
     features = [balance.verdict if balance else f"share=[{share.layers:g},{share.output:g}]"]
+    if isinstance(both, SharedTrainer):
+        features.append(f"kernels on the CPU=[{','.join(both.cpu_kernels)}]")
+    elif isinstance(both, TrainStep):
+        features += both.options.features()
     used = OpenCLMeter(device, both.runtime.allocator) if isinstance(both, OpenCLTrainer) else Meter()
     return Subject(both, "fp32", used, features, details=lambda: facts | _sharing(job, both, share, balance))
 

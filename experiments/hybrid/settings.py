@@ -16,6 +16,8 @@ class HybridArm(TrainingArm):
     rung: Literal["naive", "resident", "tiled-matmul", "tiled-attention", "fused"] | None = None
     share: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = None
     """The device's fraction of the layers and of the output layer. By default it is measured."""
+    tuned: bool | None = None
+    """With `runs_on: cpu`, take the kernels of a hybrid's CPU side."""
     search_seconds: Annotated[float, Field(ge=0)] | None = None
     """How long tinygrad searches for better kernels."""
 
@@ -25,6 +27,8 @@ class HybridArm(TrainingArm):
             raise ValueError(f"rung needs runs_on=opencl, found {self.runs_on}")
         if self.share and self.runs_on != "both":
             raise ValueError(f"share needs runs_on=both, found {self.runs_on}")
+        if self.tuned and self.runs_on != "cpu":
+            raise ValueError(f"tuned needs runs_on=cpu, found {self.runs_on}")
         if self.search_seconds and self.runs_on != "tinygrad":
             raise ValueError(f"search_seconds needs runs_on=tinygrad, found {self.runs_on}")
         return self

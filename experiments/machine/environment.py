@@ -18,6 +18,7 @@ from .cores import cores
 PACKAGES = (
     *("gpu-receipts", "torch", "triton", "transformers", "tokenizers", "accelerate", "numpy", "hydra-core"),
     *("pyopencl", "pocl-binary-distribution", "deepspeed", "liger-kernel", "torchao", "tinygrad"),
+    *("peft", "bitsandbytes", "unsloth", "unsloth-zoo", "xformers", "flash-attn", "flash-attn-4"),
 )
 # Variables that change speed or arithmetic, less those among them that name a machine or a place.
 VARIABLES = re.compile(

@@ -58,6 +58,8 @@ class NativeArm(TrainingArm):
             raise ValueError("optimizer_class goes with neither update, offload, optimizer=flat nor the offload peer")
         if "lr" in (self.optimizer_args or {}):
             raise ValueError("optimizer_args takes no lr: the schedule sets the rate at every step")
+        if self.kept_layers and not self.checkpoint:
+            raise ValueError("kept_layers needs checkpoint")
         if self.peer:
             stated = {*self.switches(), *(["tuned"] if self.tuned else [])}
             unsloths = {"graph", "kept_layers"} if self.peer == "unsloth" else set()
@@ -65,8 +67,6 @@ class NativeArm(TrainingArm):
                 raise ValueError(f"a peer takes precision, checkpoint and micro_batch, not {min(ours)}")
             if self.update not in (None, "adamw", *(() if self.peer == "offload" else ("muon",))):
                 raise ValueError(f"the {self.peer} peer has no update={self.update}; name an optimizer_class instead")
-            if self.kept_layers and not self.checkpoint:
-                raise ValueError("kept_layers needs checkpoint")
             allowed = [FIXED_PRECISIONS[self.peer]] if self.peer in FIXED_PRECISIONS else ["fp32", "bf16"]
             if self.precision and self.precision not in allowed:
                 raise ValueError(f"the {self.peer} peer does not run in {self.precision}")

@@ -17,7 +17,8 @@ class DrawingInParallel(TorchDispatchMode):
         if function not in DRAWS or args[0].numel() <= PIECE or not args[0].is_contiguous():
             return function(*args, **kwargs or {})
         pieces = args[0].detach().view(-1).split(PIECE)
-        generators = [torch.Generator().manual_seed(seed) for seed in torch.randint(2**32, [len(pieces)]).tolist()]
+        seeds = torch.randint(2**32, [len(pieces)], **kwargs or {})  # all that a draw takes by name is its generator
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(lambda piece, own: function(piece, *args[1:], generator=own), pieces, generators))
         return args[0]

@@ -187,6 +187,10 @@ class CompactNetwork(Network):
         fp8, adapter = options.precision == "fp8", isinstance(weights, nn.Module)
         if fp8 and adapter:
             raise Unsupported("an adapter does not train in fp8")
+        if "adapter" in options.kernels and not adapter:
+            raise Unsupported("the adapter kernel needs a model with an adapter")
+        if options.kept_layers >= spec.layers:
+            raise Unsupported(f"kept_layers={options.kept_layers} leaves none of the {spec.layers} layers to recompute")
         if fp8 and any(size % 16 for size in (spec.hidden, spec.feed_forward, *spec.qkv_widths)):
             raise Unsupported("fp8 products need hidden, feed-forward and attention widths that are multiples of 16")
         self.options, self._products = options, products_of(options, adapter)(fp8, overlap="overlap" in options.kernels)

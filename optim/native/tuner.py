@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..errors import Unsupported
-from ..race import caching, decided, quickest, wall_seconds
+from ..race import caching, decided, quickest, remembered, wall_seconds
 from ..sizes import Sizes
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings
@@ -103,7 +103,7 @@ class Tuner:
                     release_memory()  # or the optimizer's state would keep the races' large blocks alive
                 step = make(network, network.options, settings, self.device)
                 doubtful = self._tight and not group and network.options.graph and isinstance(network, CompactNetwork)
-                if not doubtful or graph_fits(network.passes(self.shape, self.packed, self.device), self.device):
+                if not doubtful or self._graph_fits(network):
                     break
                 del network, step
                 (self.stated, self.shape), self._trusted = asked, self._trusted * TRUST_KEPT
@@ -111,6 +111,10 @@ class Tuner:
         if isinstance(network, TransformersNetwork) and (reason := network.without_attention()):
             step.left_out["attention of ours"] = reason
         return step
+
+    def _graph_fits(self, network: Network) -> bool:
+        key = f"graph fits {self.shape} {' '.join(network.options.features())}, at {self._trusted:.1%}"
+        return remembered(key, lambda: graph_fits(network.passes(self.shape, self.packed, self.device), self.device))
 
     def _state(self, **switches: Any) -> None:
         """Settle these as if the user had."""
@@ -137,7 +141,10 @@ class Tuner:
         if spec and held and self._trusted == 1 and ROOMY * memory.peak(options) > room:
             close_gaps(model, spec, support.dtype_of(self.precision), self.device)
             room = support.room_on(self.device) + held
-        peak = memory.peak(memory.fitted(options, room := room * self._trusted, stated))
+        # A later round has other gaps between its tensors, and must still build the step that was checked.
+        key = f"bytes free for {self.shape} and {memory.sizes.parameters} parameters, at {self._trusted:.1%}"
+        room = remembered(key, lambda: room * self._trusted)
+        peak = memory.peak(memory.fitted(options, room, stated))
         self._tight = HEADROOM * peak <= room < ROOMY * peak
         self._state(**memory.savings(options, room, stated))
 

@@ -63,7 +63,7 @@ class SharedTrainer(OpenCLTrainer):
         device = device or choose_device()
         mapped = device.shares_memory
         super().__init__(spec, weights, settings, device, tuning=tuning, micro_batch=micro_batch, mapped=mapped)
-        self.cpu_micro_batch = cpu_micro_batch or micro_batch
+        self.cpu_micro_batch, self.cpu_kernels = cpu_micro_batch or micro_batch, cpu_kernels
         self.share, self.waited_seconds = share, 0.0
         """How long the CPU has stood waiting for the device, in all."""
         added = self.slabs("CPU's gradients", mapped)

@@ -76,6 +76,7 @@ def refusal(capsys, *arguments):
         ("+arm.eager.micro_batch=99", "over workload.batch_size"),
         ("+arm.eager.micro_batch=half", "arm.eager.micro_batch"),
         ("+arm.hf-liger.loss=fused", "a peer takes"),
+        ("+arm.tuned.kept_layers=1", "kept_layers needs checkpoint"),
         ("model.pretrained=true", "model.source"),
         ("model.shape.num_key_value_heads=3", "multiple of num_key_value_heads"),
         ("model.source=./nowhere", "./nowhere"),

@@ -96,6 +96,12 @@ def test_a_cpu_device_has_a_cpu_peer_and_no_cuda_peer(built):
         built("torch-cuda")
 
 
+def test_the_kernels_that_the_cpu_peer_lacks_are_named_wherever_they_run(built, run):
+    assert "kernels=[accumulate]" in built("torch-cpu").features
+    assert "kernels=[accumulate,cpu" in " ".join(built("tuned-cpu", "arms=[naive,tuned-cpu]").features)
+    assert run.arms["hybrid"].features[1].startswith("kernels on the CPU=[cpu")
+
+
 def test_a_hybrid_that_does_not_fit_the_device_warns_that_the_cpu_trains_alone(built, run):
     overrides = "device=auto", "memory_limit_gib=0.001", "opencl.tune_seconds=1", "workload.batch_size=1"
     details = built("hybrid", *overrides).details()
@@ -145,6 +151,7 @@ def test_a_tuned_arm_records_its_tiles_and_its_profile(built, monkeypatch, tmp_p
         ("++arm.hybrid.rung=naive", "rung needs runs_on=opencl"),
         ("++arm.opencl.share=[0.5,0.5]", "share needs runs_on=both"),
         ("++arm.hybrid.share=[0.5,2]", "arm.hybrid.share"),
+        ("++arm.opencl.tuned=true", "tuned needs runs_on=cpu"),
         ("++arm.opencl.search_seconds=5", "search_seconds needs runs_on=tinygrad"),
         ("opencl.tiles=fast", "opencl.tiles"),
         ("opencl.tune_seconds=9999", "under protocol.timeout_s"),

@@ -10,16 +10,19 @@ from steps import COMPACT, DEVICE, KERNELS, batches, gpu, model_of, step_of, tra
 from support import relative_error, worst_error
 
 from gpu_receipts.experiments.worker.reference import Reference
-from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, tuned_step
+from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, Unsupported, tuned_step
 from gpu_receipts.optim.native import offload, products, support
 from gpu_receipts.optim.native.fitting import graph_fits
 from gpu_receipts.optim.native.memory import HEADROOM, Memory, like_tuned
 from gpu_receipts.optim.native.step import indexed
+from gpu_receipts.optim.native.tuner import Tuner
+from gpu_receipts.optim.race import caching, remembering
 from gpu_receipts.optim.sizes import Sizes
 
 GIB = 2**30
 DIRECT = replace(COMPACT, kernels=("accumulate",), loss="chunked", offload=True)
-ONE_B = Sizes.of_spec(ModelSpec(128256, 2048, 8192, 16, 32, 8, 64))
+ONE_B_SPEC = ModelSpec(128256, 2048, 8192, 16, 32, 8, 64)
+ONE_B = Sizes.of_spec(ONE_B_SPEC)
 LORA_ONE_B = replace(ONE_B, trained=11 * 10**6, adapter=True)
 LORA_THREE_B = replace(Sizes.of_spec(ModelSpec(128256, 3072, 8192, 28, 24, 8, 128)), trained=24 * 10**6, adapter=True)
 
@@ -91,6 +94,32 @@ def test_the_savings_fit_wherever_any_would(rows, length, gib, compact, precisio
     assert rows % (chosen.micro_batch or 1) == 0
     assert memory.peak(chosen) <= max(gib * GIB / HEADROOM, memory.peak(leanest))
     assert chosen == options or HEADROOM * memory.peak(options) > gib * GIB
+
+
+def test_a_later_round_gives_up_what_the_first_did_and_a_later_run_looks_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(support, "holds", lambda *check: True)
+
+    def given_up(gib, choices):
+        monkeypatch.setattr(support, "room_on", lambda device: gib * GIB)
+        tuner = Tuner(None, {}, None, torch.device("cuda"), (4, 2048), False, {"precision": "bf16"})
+        with remembering(choices), caching(tmp_path / "choices"):
+            tuner._fit(ONE_B_SPEC, None)
+        return tuner.stated
+
+    choices = {}
+    assert given_up(6, choices) == given_up(7, choices) != given_up(7, {})
+
+
+@pytest.mark.parametrize(
+    ("switches", "cause"),
+    [
+        ({"checkpoint": True, "kept_layers": 2}, "leaves none of the 2 layers"),
+        ({"kernels": ("accumulate", "adapter")}, "needs a model with an adapter"),
+    ],
+)
+def test_a_switch_with_nothing_to_act_on_is_unsupported(switches, cause):
+    with pytest.raises(Unsupported, match=cause):
+        step_of(replace(COMPACT, **switches), num_hidden_layers=2)
 
 
 def test_recomputation_spares_the_kept_layers_and_the_last_product_of_the_others(monkeypatch):

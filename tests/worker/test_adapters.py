@@ -131,14 +131,15 @@ def test_an_adapter_that_cannot_be_built_is_refused_before_anything_is_loaded(ov
 def test_a_base_that_is_drawn_in_parallel_follows_the_seed_and_not_the_cores(monkeypatch):
     monkeypatch.setattr(drawing, "PIECE", 1000)
 
-    def drawn(seed, cores):
+    def drawn(seed, cores, generator=None):
         monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
         torch.manual_seed(seed)
         with drawing.DrawingInParallel():
-            return torch.nn.init.normal_(torch.nn.Linear(100, 105).weight, 3, 0.5).detach()
+            return torch.nn.init.normal_(torch.nn.Linear(100, 105).weight, 3, 0.5, generator).detach()
 
     weight = drawn(0, 1)
     assert torch.equal(weight, drawn(0, 3))
     assert not torch.equal(weight, drawn(1, 1))
+    assert torch.equal(*(drawn(seed, 1, torch.Generator().manual_seed(5)) for seed in (0, 1)))
     assert (weight.mean(), weight.std()) == pytest.approx((3, 0.5), rel=0.03)
     assert len(weight.unique()) > 0.99 * weight.numel()

@@ -15,7 +15,8 @@ FORMULA = (
     "input has arrived, and lasts the sum of its stage's measured costs. A transfer takes latency + bytes / link "
     "speed. step = the last task's end + what is left of the tied embedding's exchange + 2 latencies + the slowest "
     "update. In data parallelism, step = a rank's passes + what is left of the gradients' reduction + the update, and "
-    "with a sharded optimizer that update is divided among the ranks, which then gather the weights."
+    "with a sharded optimizer that update is divided among the ranks, which then gather the weights. A value "
+    "counts as 2 bytes where the step sends it in bf16, and otherwise as 4."
 )
 MOVERS = 3  # a layer moves only from one of this many busiest ranks to one of as many idlest
 
