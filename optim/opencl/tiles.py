@@ -66,13 +66,13 @@ class MatmulTile:
         return 4 * self.k * (self.n + 8 * self.item_m if simd else 2 * (self.m + self.n + 8))
 
     def fits(self, tuning: "Tuning") -> bool:
-        if min(self.m, self.n, self.k, self.item_m, self.item_n) < 1 or self.parts < 0 or self.item_m % 4:
+        if min(self.m, self.n, self.k, self.item_m, self.item_n) < 1 or self.parts < 0:
             return False
         if tuning.simd:
-            whole = not (self.item_n % tuning.vector or self.k % tuning.vector or self.n % self.item_n)
+            rests = self.item_m % 2, self.item_n % tuning.vector, self.k % tuning.vector, self.n % self.item_n
         else:
-            whole = not (self.item_n % 4 or self.k % 4 or self.m % (4 * self.item_m) or self.n % (8 * self.item_n))
-        return whole and tuning.allows(self.group_size(tuning.simd), self.local_bytes(tuning.simd))
+            rests = self.item_m % 4, self.item_n % 4, self.k % 4, self.m % (4 * self.item_m), self.n % (8 * self.item_n)
+        return not any(rests) and tuning.allows(self.group_size(tuning.simd), self.local_bytes(tuning.simd))
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class Tuning:
             sizes = ((v, 2 * v, 3 * v), (32, 64, 128), (4, 8)) if self.simd else ((16, 32, 64), (16, 32, 64), (1, 2, 4))
             return [AttentionTile(*shape) for shape in product(*sizes)]
         if self.simd:
-            items = [(4, 2 * v), (4, 3 * v), (4, 4 * v), (8, 2 * v), (8, 3 * v), (12, 2 * v)]
+            items = [(4, 2 * v), (4, 3 * v), (4, 4 * v), (6, 2 * v), (8, 2 * v), (8, 3 * v), (12, 2 * v)]
             blocks = product((self.matmuls[0].m,), (128, 256, 512), (128, 256, 512))
         else:
             items = [(4, 4), (8, 4), (8, 8), (8, 16), (16, 8)]
@@ -250,10 +250,11 @@ def default_tuning(device: Device, name: str | None = None) -> Tuning:
         attentions = AttentionTile(64, 32, 2), narrow[0], AttentionTile(32, 16, 1), *narrow[1:]
         return Tuning(name, False, 4, limits, 8, 128 * 2**20, matmuls, attentions)
     if name == "cpu":
-        # Sums take half of the vector registers: 32 with AVX-512 and on Arm, whose vectors hold 4, and 16 with AVX2.
+        # Sums take half of the 32 vector registers of AVX-512 and of Arm, whose vectors hold 4. AVX2 has 16, and
+        # half of those would leave its multipliers waiting, so a product's sums take 12.
         vector = min(max(power_of_two_below(device.vector_width), 4), 16)
-        rows = 4 if vector == 8 else 8
-        matmuls = tuple(MatmulTile(512, n, k, rows, 2 * vector) for n, k in ((256, 256), (64, 128), (32, 64)))
+        m, item_m, rows = (1056, 6, 4) if vector == 8 else (512, 8, 8)
+        matmuls = tuple(MatmulTile(m, n, k, item_m, 2 * vector) for n, k in ((256, 256), (64, 128), (32, 64)))
         busy = 1 if units == 1 else 2 * units
         return Tuning(name, True, vector, limits, busy, 32 * 2**20, matmuls, (AttentionTile(2 * vector, 64, rows),))
     raise ValueError(f"expected the tile set cpu, gpu, nvidia or gfx1036, found {name}")

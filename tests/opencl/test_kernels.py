@@ -56,6 +56,14 @@ def test_matmul(kernels, a_t, b_t, m, n, k, parts, addend):
     assert_close(rig.get(c), a.double() @ b.double() + (0 if addend == "none" else start))
 
 
+def test_the_six_rows_of_an_avx2_tile_are_packed_on_any_cpu():
+    chosen = device("cpu")
+    rig, a, b = Rig("cpu", chosen, default_tuning(replace(chosen, vector_width=8))), randn(107, 300), randn(300, 35)
+    rig.run(rig.ops.matmul(rig.put(a.T), rig.put(b), c := rig.blank(107, 35), a_t=True))
+    assert rig.ops.tuning.matmul(Product(107, 35, 300, a_t=True)).item_m == 6
+    assert_close(rig.get(c), a.double() @ b.double())
+
+
 def test_matmul_names_shapes_that_do_not_agree():
     rig = Rig("plain")
     with pytest.raises(ValueError, match=r"cannot multiply \[2, 3\] by \[4, 5\] into \[2, 5\]"):

@@ -7,6 +7,14 @@
 #define PANELS (A_T ? 8 : 1)
 #define A_INDEX(row, step) (A_T ? (step) * ITEM_M + (row) : (row) * TILE_K + (step))
 
+// An x86 CPU does not foresee reads that jump from row to row. The address is a hint, and nothing is loaded from it.
+#define LINE 16  // floats in a cache line
+#ifdef __x86_64__
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
+#else
+#define PREFETCH(p)
+#endif
+
 // The first `valid` floats at p, then zeros.
 INLINE floatv load_some(__global const float *p, const int valid) {
     if (valid >= VW) return vloadv(0, p);
@@ -37,6 +45,7 @@ INLINE void pack_b(__local floatv *packed, __global const float *b, const int ld
             __global const float *corner = b + (v * VW * ld + step);
             floatv square[VW];
             if (v * VW + VW <= cols && step + VW <= depth) {
+                if (v + 1 < vectors) UNROLL for (int i = 0; i < VW; i++) PREFETCH(corner + (VW + i) * ld);
                 UNROLL for (int i = 0; i < VW; i++) square[i] = vloadv(0, corner + i * ld);
                 transpose(square);
                 UNROLL for (int i = 0; i < VW; i++) PACKED(step + i, v) = square[i];
@@ -50,7 +59,10 @@ INLINE void pack_b(__local floatv *packed, __global const float *b, const int ld
         }
 #else
     for (int step = 0; step < depth; step++)
-        for (int v = 0; v < vectors; v++) PACKED(step, v) = load_some(b + (step * ld + v * VW), cols - v * VW);
+        for (int v = 0; v < vectors; v++) {
+            PREFETCH(b + (min(step + 4, depth - 1) * ld + v * VW));
+            PACKED(step, v) = load_some(b + (step * ld + v * VW), cols - v * VW);
+        }
 #endif
 }
 
@@ -61,8 +73,12 @@ INLINE void pack_a(__local float *packed, __global const float *a, const int ld,
         __global const float *line = a + step * ld;
         __local float *to = packed + A_INDEX(0, step);
         if (rows >= PANELS * ITEM_M) {
-            UNROLL for (int panel = 0; panel < PANELS; panel++) UNROLL for (int i = 0; i < ITEM_M; i += 4)
-                vstore4(vload4(0, line + panel * ITEM_M + i), 0, to + panel * ITEM_M * TILE_K + i);
+            UNROLL for (int panel = 0; panel < PANELS; panel++) {
+                UNROLL for (int i = 0; i + 4 <= ITEM_M; i += 4)
+                    vstore4(vload4(0, line + panel * ITEM_M + i), 0, to + panel * ITEM_M * TILE_K + i);
+                if (ITEM_M % 4)
+                    vstore2(vload2(0, line + (panel + 1) * ITEM_M - 2), 0, to + (panel * TILE_K + 1) * ITEM_M - 2);
+            }
         } else {
             for (int i = 0; i < (rows + ITEM_M - 1) / ITEM_M * ITEM_M; i++)
                 to[i / ITEM_M * ITEM_M * TILE_K + i % ITEM_M] = line[min(i, rows - 1)];
@@ -72,6 +88,18 @@ INLINE void pack_a(__local float *packed, __global const float *a, const int ld,
     for (int i = 0; i < ITEM_M; i++)
         for (int step = 0; step < depth; step += VW)
             vstorev(load_some(a + (min(i, rows - 1) * ld + step), depth - step), 0, packed + A_INDEX(i, step));
+#endif
+}
+
+// One of `shares` parts of what pack_a will read next, so that its wait is spread over the products before it.
+INLINE void prefetch_a(__global const float *a, const int ld, const int depth, const int rows, const int share,
+                       const int shares) {
+#if A_T
+    for (int step = share; step < depth; step += shares)
+        for (int i = 0; i < min(rows, PANELS * ITEM_M); i += LINE) PREFETCH(a + (step * ld + i));
+#else
+    for (int step = share * LINE; step < depth; step += shares * LINE)
+        for (int i = 0; i < min(rows, ITEM_M); i++) PREFETCH(a + (i * ld + step));
 #endif
 }
 
@@ -105,7 +133,7 @@ __kernel GROUP_OF(1) void matmul(const int m, const int n, const int k, const in
     __local float a_packed[PANELS * ITEM_M * TILE_K] __attribute__((aligned(64)));
     const int tiles_n = (n + TILE_N - 1) / TILE_N, tiles_m = (m + block_rows - 1) / block_rows, item = get_global_id(0);
     const int n0 = item % tiles_n * TILE_N, m0 = item / tiles_n % tiles_m * block_rows, part = item / tiles_n / tiles_m;
-    const int cols = min(TILE_N, n - n0), m_end = min(m0 + block_rows, m);
+    const int cols = min(TILE_N, n - n0), across = (cols + ITEM_N - 1) / ITEM_N, m_end = min(m0 + block_rows, m);
     const int k_start = part * part_depth, k_end = min(k_start + part_depth, k);
 
     for (int k0 = k_start; k0 < k_end; k0 += TILE_K) {
@@ -113,10 +141,12 @@ __kernel GROUP_OF(1) void matmul(const int m, const int n, const int k, const in
         const bool first = k0 == k_start;
         pack_b(b_packed, B_T ? PTR(b, n0, k0) : PTR(b, k0, n0), b_ld, depth, cols);
         for (int row = m0; row < m_end; row += ITEM_M) {
-            const int panel = (row - m0) / ITEM_M % PANELS;
+            const int panel = (row - m0) / ITEM_M % PANELS, next = row + (PANELS - panel) * ITEM_M;
             if (panel == 0) pack_a(a_packed, A_T ? PTR(a, k0, row) : PTR(a, row, k0), a_ld, depth, m_end - row);
             for (int col = 0; col < cols; col += ITEM_N) {
                 __global float *to = PTR(c, part * m + row, n0 + col);
+                prefetch_a(A_T ? PTR(a, k0, next) : PTR(a, next, k0), a_ld, depth, m_end - next,
+                           panel * across + col / ITEM_N, PANELS * across);
                 multiply_panels(a_packed + panel * ITEM_M * TILE_K, b_packed + col / VW * TILE_K, depth, adds || !first,
                                 first ? PTR(addend, row, n0 + col) : to, first ? addend_ld : c_ld, to, c_ld,
                                 m_end - row, cols - col);
