@@ -90,8 +90,9 @@ def _ahead(way: Way, other: Way, receipt: Receipt) -> bool:
 
 def _without_one_device(receipt: Receipt) -> list[str]:
     singles = [arm for arm in receipt.arms if receipt.setting("arm", arm.name, "engine") == "single"]
-    found = [(way, arm) for way in (REPLICAS, PIPELINE) if (arm := _quickest(receipt, way))]
-    if not found or not singles or any(arm.status != "oom" for arm in singles):
+    if not singles or any(arm.status != "oom" for arm in singles):
+        return []
+    if not (found := [(way, arm) for way in (REPLICAS, PIPELINE) if (arm := _quickest(receipt, way))]):
         return []
     way, arm = max(found, key=lambda pair: pair[1].rate or 0)
     held = f", with {_gib(arm.peak_memory_bytes)} on the fullest" if arm.peak_memory_bytes else ""

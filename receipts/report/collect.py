@@ -1,5 +1,6 @@
 """The receipts that a report is given, verified."""
 
+import atexit
 import contextlib
 import gc
 import multiprocessing
@@ -35,7 +36,8 @@ class Collection:
 def seldom_collecting() -> Iterator[None]:
     """The garbage collector would walk all that has been read so far again and again, and receipts hold no cycles."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
+    gc.set_threshold(2_000_000)
+    atexit.register(gc.freeze)  # nor need it look at anything when the process ends
     try:
         yield
     finally:
