@@ -69,9 +69,10 @@ class MatmulTile:
         if min(self.m, self.n, self.k, self.item_m, self.item_n) < 1 or self.parts < 0:
             return False
         if tuning.simd:
-            rests = self.item_m % 2, self.item_n % tuning.vector, self.k % tuning.vector, self.n % self.item_n
+            rests = [self.item_m % 2, self.item_n % tuning.vector, self.k % tuning.vector, self.n % self.item_n]
         else:
-            rests = self.item_m % 4, self.item_n % 4, self.k % 4, self.m % (4 * self.item_m), self.n % (8 * self.item_n)
+            rests = [self.item_m % 4, self.item_n % 4, self.k % 4]
+            rests += [self.m % (4 * self.item_m), self.n % (8 * self.item_n)]
         return not any(rests) and tuning.allows(self.group_size(tuning.simd), self.local_bytes(tuning.simd))
 
 
