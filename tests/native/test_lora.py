@@ -91,7 +91,8 @@ def test_the_kernel_widens_four_bits_as_bitsandbytes_does(shape, kind, block, ne
     data, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type=kind)
     ours, theirs = (torch.zeros(shape[0] + 1, shape[1], device=DEVICE) for _ in range(2))
     nf4.widen(data, state, ours[:-1])
-    frozen.widen(data, state, theirs[:-1])
+    with torch.compiler.set_stance("force_eager"):  # on a CPU, bitsandbytes compiles itself for each odd shape
+        frozen.widen(data, state, theirs[:-1])
     assert relative_error(theirs[:-1], weight) < 0.2
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=0)
 
