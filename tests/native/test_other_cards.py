@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 def test_every_kernel_compiles_for_rtx_40_cards_within_their_shared_memory():
     """RTX 50 cards have as much shared memory. The script checks them too, in another minute."""
     script = [sys.executable, ROOT / "benchmarks" / "compile_kernels.py", "89"]
-    done = subprocess.run(script, env=user_environment(DISABLE_PTXAS_OPT="1"), capture_output=True, text=True)
+    quickly = user_environment(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
+    done = subprocess.run(script, env=quickly, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
     modules = {path.stem for path in (ROOT / "optim/native/kernels").rglob("*.py") if "@triton.jit" in path.read_text()}

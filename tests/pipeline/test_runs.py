@@ -36,6 +36,7 @@ SMALL = (
     *("model.shape.hidden_size=32", "model.shape.intermediate_size=48", "model.shape.num_hidden_layers=4"),
     *("workload.batch_size=8", "workload.seq_len=16", "pipeline.micro_batches=4", "pipeline.cores_per_rank=1"),
 )
+SHALLOW = "model.shape.num_hidden_layers=2"  # most of a small run's time goes to one collective for each tensor
 FAULTS = {
     "raises": ["rank 1: ZeroDivisionError"],
     "exits": ["rank 1 exited with status 7"],
@@ -147,7 +148,7 @@ def test_projections_are_marked_and_checked_against_the_arms_that_ran(ablation):
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 def test_zero2_in_bf16_starts_from_the_fp32_weights(run):
-    status, folder = run("arms=[zero2]", "pipeline.precision=bf16", "++arm.zero2.micro_batch=4")
+    status, folder = run("arms=[zero2]", SHALLOW, "pipeline.precision=bf16", "++arm.zero2.micro_batch=4")
     assert (status, arms_of(folder / "runs")[1]["zero2"].reason) == (0, None)
 
 
@@ -159,7 +160,7 @@ def test_every_form_of_data_parallelism_has_parity(run, adapter):
     sizes = (
         f"++arm.{name}.micro_batch={size}" for name, size in {"ddp": 4, "tuned-ddp": 4, "fsdp2": 2, "zero2": 2}.items()
     )
-    status, folder = run("experiment=data-parallel", f"adapter={adapter}", *sizes)
+    status, folder = run("experiment=data-parallel", f"adapter={adapter}", SHALLOW, *sizes)
     _, arms = arms_of(folder / "runs")
     assert {name: (arm.status, arm.reason) for name, arm in arms.items()} == dict.fromkeys(arms, ("ok", None))
     assert (status, len(arms)) == (0, 4) and "model=compact" in arms["tuned-ddp"].features
@@ -174,7 +175,7 @@ def test_every_form_of_data_parallelism_has_parity(run, adapter):
 def broken(run):
     kinds = {"share_exits": "tuned-ddp", "share_stalls": "tuned-ddp", "replica_stalls": "ddp"}
     others = (f"+arm.{name}={{extends:{kind},micro_batch:2}}" for name, kind in kinds.items())
-    status, folder = run(f"arms=[{','.join(FAULTS)},untied,1f1b]", *others, *factories(*FAULTS, "untied"))
+    status, folder = run(f"arms=[{','.join(FAULTS)},untied,1f1b]", SHALLOW, *others, *factories(*FAULTS, "untied"))
     return status, *arms_of(folder / "runs"), [int(path.stem) for path in folder.glob("*.pid")]
 
 
@@ -210,7 +211,8 @@ def test_ranks_that_share_a_device_pass_parity_and_claim_no_speed(run):
 
 
 def test_a_sweep_of_three_jobs_leaves_three_receipts_and_three_finished_runs(run):
-    status, folder = run("-m", "arms=[1f1b]", "pipeline.micro_batches=2,4,8", "tracker=wandb", "tracker.mode=offline")
+    tracker = "tracker=wandb", "tracker.mode=offline"
+    status, folder = run("-m", "arms=[1f1b]", SHALLOW, "pipeline.micro_batches=2,4,8", *tracker)
     receipts = list(map(load, (folder / "runs").rglob("*.json")))
     assert (status, sorted(made.arms[0].details["micro_batches"] for made in receipts)) == (0, [2, 4, 8])
     logged = map(records, folder.glob("wandb/offline-run-*/*.wandb"))
