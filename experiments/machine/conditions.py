@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 import psutil
 
@@ -93,9 +94,15 @@ def _on_battery() -> bool:
     return False
 
 
+@cache
+def _ancestors(pid: int) -> set[int]:
+    """As first seen: a run under `nohup` loses them when its shell exits, and their past is not new work."""
+    return {1, *(parent.pid for parent in psutil.Process(pid).parents())}
+
+
 def _cpu_seconds() -> Usage:
     """Ended children count, as a build is made of them. Not so for our ancestors, who inherit our own orphans."""
-    used, above = {}, {1, *(parent.pid for parent in psutil.Process().parents())}
+    used, above = {}, _ancestors(os.getpid())
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             times = process.cpu_times()

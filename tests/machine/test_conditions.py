@@ -86,6 +86,17 @@ def test_other_processes_count_with_their_ended_children_and_only_since_the_star
     assert conditions._used_by_others(before) == 5.0
 
 
+def test_a_run_that_outlives_its_shell_takes_no_past_work_of_the_terminal_for_new(monkeypatch):
+    terminal = psutil.Process().parent()
+    times = SimpleNamespace(user=1.0, system=0.0, children_user=900.0, children_system=0.0)
+    monkeypatch.setattr(psutil, "process_iter", lambda: [terminal])
+    monkeypatch.setattr(terminal, "cpu_times", lambda: times)
+    before = conditions._cpu_seconds()
+    monkeypatch.setattr(psutil.Process, "parents", lambda process: [])
+    times.user += 2
+    assert conditions._used_by_others(before) == 2
+
+
 @pytest.mark.usefixtures("workers")
 def test_a_single_run_starts_at_once_and_records_that_it_shared_the_device(call):
     with Watch("cpu").claim as other:
