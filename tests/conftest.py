@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import tempfile
@@ -58,6 +59,10 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that no core stands idle at the end."""
     longest = "test_runs.py", "test_other_cards.py", "test_engines.py", "test_kernels.py", "test_without_the_card.py"
     items.sort(key=lambda item: item.path.name not in longest)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the imports left lives to the end, so no later collection need look at it
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ A fresh worker spends five seconds importing, and the tests start about a hundre
 `gpu-receipts` command with workers forked from itself.
 """
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -15,6 +16,8 @@ from types import SimpleNamespace
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.harness import processes
 
+gc.set_threshold(100_000)  # importing torch and Transformers would set off hundreds of idle collections
+
 PRELOADED = [
     "gpu_receipts.experiments.worker.measure",
     "gpu_receipts.experiments.worker.reference",
@@ -25,6 +28,7 @@ PRELOADED = [
 
 def _become(module, arguments, variables, log, pipes):
     os.setsid()
+    gc.freeze()  # a collection would copy every page that the imports left
     os.environ.clear()
     os.environ.update(variables)
     with open(log, "wb") as file:  # noqa: PTH123
