@@ -85,6 +85,11 @@ class Tally:
         """As a pipeline's first stage prints, which has none."""
         return len(self.losses) > 1 and len({*self.losses}) == 1 and self.losses[0] is not None
 
+    @property
+    def running_clock(self) -> bool:
+        """The log's times are totals, so each gain is that of all the steps since the last line."""
+        return "seconds" in self._totals
+
     def add(self, event: Event, at: float) -> None:
         self.events += 1
         if self.events > MAX_EVENTS:
@@ -240,7 +245,7 @@ def timing(tally: Tally, warmup: int, passes: int, clock: Clock | None = None) -
     timed = steps[-each * passes :]
     stated = sum(step.seconds is not None for step in timed)
     observed = sum(step.ended - step.began for step in timed)
-    sampled = not tally.per_step_clock and _of_one_step(timed, observed)
+    sampled = not (tally.per_step_clock or tally.running_clock) and _of_one_step(timed, observed)
     clock = clock or ("program" if stated and not sampled else "harness")
     if sampled or tally.per_step_clock:
         timed = [replace(step, seconds=step.seconds and step.seconds * step.count) for step in timed]

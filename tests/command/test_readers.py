@@ -61,6 +61,12 @@ def test_a_time_is_of_one_step_or_of_the_interval_as_the_harness_saw_it(stated, 
     assert (timing(tally, 3, 7).clock, rates(tally), rates(tally, "program")) == (clock, {50_000}, {50_000})
 
 
+def test_a_running_total_is_never_one_steps_time_however_long_the_program_pauses():
+    log = each_step(lambda n: [5.0, f"step {n} train_time:{n / 50}s\n"] * (n % 10 == 0))
+    tally = read(log, pattern=r"step (?P<step>\d+) train_time:(?P<total_seconds>[\d.]+)s", work=1000)
+    assert (timing(tally, 3, 7).clock, rates(tally), rates(tally, "program")) == ("program", {50_000}, {50_000})
+
+
 @given(st.lists(st.integers(0, 5), max_size=3), st.booleans(), st.sampled_from([30, 120]), st.integers(1, 3))
 def test_a_step_counts_once_whatever_the_ranks_and_epochs(lags, labelled, epoch, every):
     def lines(n):

@@ -72,11 +72,11 @@ def gone(pid):
 
 def test_losses_logged_at_other_steps_are_not_compared():
     def logging(every):
-        code = f"for n in range(1, 11): print(n * {every}, 2.5 / n, 0.001)"
-        return python(code, pattern=r"(?P<step>\d+) (?P<loss>\S+) (?P<seconds>\S+)", work=8)
+        code = f"for n in range(1, 11): print(n * {every}, 2.5 / n, n / 1024)"
+        return python(code, pattern=r"(?P<step>\d+) (?P<loss>\S+) (?P<total_seconds>\S+)", work=8)
 
     arms, _, _ = run({"plain": logging(2), "same": logging(2), "other": logging(3)}, status=1)
-    assert [(arm.status, arm.tokens_per_s) for arm in arms.values()] == [("ok", 16_000)] * 2 + [("failed", None)]
+    assert [(arm.status, arm.tokens_per_s) for arm in arms.values()] == [("ok", 16_384)] * 2 + [("failed", None)]
     assert "at other steps" in arms["other"].reason
 
 
