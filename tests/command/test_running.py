@@ -14,6 +14,7 @@ from support import command, only_receipt
 
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.command import bench, memory
+from gpu_receipts.experiments.command.program import Reading
 from gpu_receipts.receipts import store
 from gpu_receipts.receipts.verify import verify
 
@@ -156,11 +157,17 @@ def test_transcripts_and_streams_leave_no_text_in_the_receipt(capsys):
     assert "first packet after" in capsys.readouterr().out
 
 
-def test_a_pattern_reads_an_endless_script_that_never_flushes():
-    code = "for n in range(10**9): time.sleep(0.1); print(f'step {n} loss={3 - n / 10}', file=sys.%s)"
+def test_a_pattern_reads_an_endless_script_that_never_flushes(monkeypatch):
+    """The script goes on only once its line has been heard, so a line that a buffer held back would stop it."""
+    read = Reading.read
+    monkeypatch.setattr(Reading, "read", lambda self, line: Path(line.text.split()[0]).touch() or read(self, line))
+    code = """for n in range(10**9):
+    time.sleep(0.005)
+    print(heard := f'{os.getpid()}-{n}', f'loss={3 - n / 10}', file=sys.%s)
+    while not os.path.exists(heard): time.sleep(0.005)"""
     settings = {"pattern": r"loss=(?P<loss>\S+)", "work": 64}
     both = {"out": python(code % "stdout", **settings), "err": python(code % "stderr", **settings)}
-    arms, *_ = run(both, "protocol.passes=2", "protocol.warmup_steps=1", steps_per_pass=1)
+    arms, *_ = run(both, "protocol.passes=2", "protocol.warmup_steps=1", "protocol.timeout_s=60", steps_per_pass=1)
     for arm in arms.values():
         assert (arm.clock, arm.parity.losses, arm.parity.passed) == ("harness", [3, 2.9, 2.8], True)
         assert [sample.tokens for sample in arm.samples] == [64, 64]
