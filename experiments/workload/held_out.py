@@ -32,13 +32,16 @@ def split(stream: Stream, tokens: int) -> tuple[Stream, Stream]:
     keys = hashes
     if stream.source == "text" and 2 * lengths[firsts].sum() > len(stream.ids):
         last = hashed(hashes) % np.uint64(PASSAGE) < lengths.astype(np.uint64)
-        keys = hashes[np.minimum(np.flatnonzero(np.append(last, True))[np.cumsum(last) - last], len(last) - 1)]
+        starts = np.flatnonzero(np.append(True, last[:-1]))
+        # All of its lines give a passage its key, since one footer may end thousands.
+        keys = hashed(np.add.reduceat(hashes, starts))[np.cumsum(last) - last]
     # The lowest keys are held out. A document takes the highest among its copies, so it goes only if all of them do.
     highest = np.zeros(len(firsts), np.uint64)
     np.maximum.at(highest, kinds, keys)
-    order = np.argsort(highest, kind="stable")
-    enough = min(int(np.searchsorted(np.cumsum(lengths[firsts][order]), wanted)), len(order) - 1)
-    held = (highest <= highest[order[enough]]) & (highest < highest.max())
+    order = np.lexsort((firsts, highest))
+    enough = int(np.searchsorted(np.cumsum(lengths[firsts][order]), wanted))
+    held = highest < highest.max()
+    held[order[enough + 1 :]] = False  # the last passage is cut short
     if not held.any():
         raise InputError(
             f"data.path: its {len(stream.ids):,} tokens hold too few different documents to keep any out of training"

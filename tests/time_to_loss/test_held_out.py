@@ -44,3 +44,12 @@ def test_a_token_file_with_no_ends_that_repeats_itself_does_not_leak():
     passages = [bytes(one) for one in documents(held) if len(one) > 16]
     assert len(passages) > 3
     assert [passage for passage in passages if passage in training.ids.tobytes()] == []
+
+
+def test_a_footer_that_ends_every_passage_does_not_take_them_all_with_it():
+    random = np.random.default_rng(0)
+    lines = [tuple(random.integers(1, 50, 20)) for _ in range(200)]
+    for token in range(1, 100):
+        footer = (token,) * 30
+        whole = stream([one for at in range(0, 200, 5) for one in (*lines[at : at + 5], footer)], "text")
+        assert len(split(whole, 400)[1].ids) < 400 + 31
