@@ -10,6 +10,7 @@ from pathlib import Path
 from ...receipts.evidence import Parity
 from ...receipts.schema import Arm
 from ..config.errors import InputError, first_line
+from ..config.training import CODE_KEYS
 from ..machine.peaks import peak_flops
 from .checks import Training, after_timing, before_timing, of_all_ranks
 from .job import Job, Subject
@@ -93,9 +94,10 @@ def _of_ranks(rooms: list[Room]) -> Room:
 
 
 def _builder(job: Job, runner: str) -> Callable[[Job], Subject]:
+    if any(getattr(job.arm, key, None) for key in CODE_KEYS):
+        sys.path.append(str(Path.cwd()))
     if job.arm.factory is None:
         return pkgutil.resolve_name(runner)
-    sys.path.append(str(Path.cwd()))
     try:
         return pkgutil.resolve_name(job.arm.factory)
     except (ImportError, AttributeError) as error:

@@ -1,5 +1,6 @@
 """Real workers, on a very small model."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,9 +55,12 @@ def test_a_twin_learns_the_same_and_skipping_earns_no_credit_for_its_tokens(call
     assert call("verify", *Path("runs").glob("*.json")).status == 0
 
 
-def test_a_trial_does_not_depend_on_those_before_it(tmp_path):
+def test_a_trial_does_not_depend_on_those_before_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [place for place in sys.path if place])
+    Path("beside_the_user.py").write_text("from torch.optim import SGD")
     names = "tuned", "tuned-muon", "bf16-state", "sgd"
-    own = "+arm.sgd={optimizer_class:torch.optim.SGD,optimizer_args:{momentum:0.9}}"
+    own = "+arm.sgd={optimizer_class:beside_the_user.SGD,optimizer_args:{momentum:0.9}}"
     bench, job, evaluator = prepared(tmp_path, f"arms=[{','.join(names)}]", own)
     found = set()
     for name in names:
