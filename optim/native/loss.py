@@ -98,7 +98,7 @@ def chunked_output(
         d_rows, d_columns = products.operands(logits, gradient=True, amax=scale)
         if trained:
             products.accumulate(head, d_columns, x_columns)
-        if head.bias is not None:
+        if head.bias is not None and head.bias.requires_grad:
             products.add_rows(head.bias, logits)
         return losses, products.multiply(d_rows, w_columns)
 

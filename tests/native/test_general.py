@@ -75,6 +75,21 @@ def test_an_architecture_trains_as_in_transformers(kind, monkeypatch):
     assert_trains_alike(step, model_of(kind))
 
 
+@pytest.mark.parametrize(("kind", "precision"), [("phi", "bf16"), ("xglm", "bf16"), ("gpt_neox", "fp16")])
+def test_a_frozen_base_stays_in_16_bits_with_its_output_bias_and_its_buffers(kind, precision):
+    peft = pytest.importorskip("peft", reason="needs the adapters extra")
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+    def adapted():
+        sizes = {"ffn_dim": 96, "dropout": 0.0, "attention_dropout": 0.0, "initializer_range": 0.03}
+        lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model_of(kind, **sizes).to(dtype), lora)
+
+    step = tuned_step(model := adapted(), (2, 16), precision=precision, compile=False)
+    assert {p.dtype for p in model.parameters() if not p.requires_grad} == {dtype} and step.options.loss != "full"
+    assert_trains_alike(step, adapted().float(), 0.05)
+
+
 def test_compiled_blocks_keep_to_windows_and_packed_documents():
     with torch.compiler.set_stance(force_backend="eager"):  # traces all, and spares a minute in the C++ compiler
         options = StepOptions(optimizer="fused", loss="chunked", compile=True, micro_batch=1)

@@ -81,12 +81,12 @@ class Head:
         matrix = Matrix(0, 0)
         matrix.weight = nn.Parameter(F.pad(weight, (0, 0, 0, padding)), weight.requires_grad) if padding else weight
         if bias is not None:
-            matrix.bias = nn.Parameter(F.pad(bias * self.scale, (0, padding)))
+            matrix.bias = nn.Parameter(F.pad(bias * self.scale, (0, padding)), bias.requires_grad)
         in_triton: dict[str, Any] = {"fused": kind == "fused", "epilogue": kind == "epilogue"}
         result = chunked_output(hidden, matrix, targets, scale, vocab=vocab, cap=self.cap, **in_triton)
         if padding and matrix.weight.grad is not None:
             add_gradient(weight, matrix.weight.grad[:vocab])
-        if matrix.bias is not None and matrix.bias.grad is not None and bias.requires_grad:
+        if matrix.bias is not None and matrix.bias.grad is not None:
             add_gradient(bias, matrix.bias.grad[:vocab] * self.scale)
         return result
 

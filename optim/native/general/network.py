@@ -19,6 +19,7 @@ from ..optimizer import add_gradient
 from ..options import StepOptions
 from .head import Head
 from .probe import Probe, Swap, agree, blocks_of, hooked, swapped, trying
+from .widening import widen_for
 
 if TYPE_CHECKING:
     from .attention import Attention
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 class TransformersNetwork(Network):
     """Trains the model in place. Between steps none of its parts is replaced, so it generates and saves as usual.
 
-    Its weights become fp32, but for frozen ones in bf16 where the step is, and quantized ones.
+    Its weights become fp32, but for frozen ones that have the step's own 16-bit type, and quantized ones.
     """
 
     module: Any
@@ -39,10 +40,7 @@ class TransformersNetwork(Network):
         if z_loss := [key for key, value in vars(model.config).items() if key.startswith("z_loss") and value]:
             raise Unsupported(f"the step trains on cross-entropy alone, and {z_loss[0]} asks for a z-loss")
         self.module = model.to(device).train()
-        for tensor in (*model.parameters(), *model.buffers()):
-            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-            if tensor.is_floating_point() and not (frozen and options.low_precision and tensor.dtype == torch.bfloat16):
-                tensor.data = tensor.data.float()
+        widen_for(model, support.dtype_of(options.precision))
         self.vocab, self.copies = model.config.get_text_config().vocab_size, {}
         self.probe, self._device = Probe(model, support.dtype_of(options.precision)), device
         if options.checkpoint:
