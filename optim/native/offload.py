@@ -1,5 +1,6 @@
 """Exact AdamW with its state in the host's memory. The arithmetic stays on the device, a piece at a time."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
@@ -48,7 +49,7 @@ class Offloaded(Matrix):
         self.gradient_norm = torch.zeros((), device=device)
         self.updated: list[Any] = []
         """The events after which `copy` is current."""
-        self._gradient = homes[1]
+        self.gradient = homes[1]
 
     @property
     def near(self) -> Tensor:
@@ -69,7 +70,7 @@ class Offloaded(Matrix):
             ):
                 piece += earlier.to(piece.device, non_blocking=True)
         self.gradient_norm.copy_(torch.linalg.vector_norm(gradient))
-        self.weight.grad, self.copy.grad = self._gradient.copy_(gradient, non_blocking=True), None
+        self.weight.grad, self.copy.grad = self.gradient.copy_(gradient, non_blocking=True), None
 
 
 def offload(model: Llama, device: torch.device) -> None:
@@ -124,7 +125,14 @@ class OffloadedAdamW(Optimizer):
     def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
         super().load_gradients(named, gradients)
         for weight, matrix in self._matrices.items():
-            matrix.gradient_norm.copy_(torch.linalg.vector_norm(weight.grad, dtype=torch.float64))
+            pieces = matrix.gradient.view(-1).split(OFFLOAD_PIECE) if weight.grad is not None else ()
+            norms = (torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces)  # which copies each
+            matrix.gradient_norm.fill_(math.hypot(*map(float, norms)))
+
+    def _place_for_gradient(self, parameter: Tensor) -> Tensor:
+        """A matrix has one already, which `named` makes safe to write: new ones would take 4 more bytes a weight."""
+        matrix = self._matrices.get(parameter)
+        return super()._place_for_gradient(parameter) if matrix is None else matrix.gradient
 
     def set_lr(self, lr: float) -> None:
         self._lr = lr

@@ -58,13 +58,16 @@ class Optimizer(ABC):
     def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
         """`named` is as `Llama.named`. A whole parameter that `gradients` lacks gets none."""
         for parameter in self.parameters:
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = self._place_for_gradient(parameter)
         owners = {parameter.grad: parameter for parameter in self.parameters}
         for name, view in named(lambda parameter: parameter.grad).items():
             if name in gradients or view not in owners:
                 view.copy_(gradients[name])
             else:
                 owners[view].grad = None
+
+    def _place_for_gradient(self, parameter: Tensor) -> Tensor:
+        return torch.zeros_like(parameter)
 
     @abstractmethod
     def set_lr(self, lr: float) -> None: ...

@@ -62,6 +62,15 @@ def test_an_offloaded_step_is_exact_and_resumes_without_offload(options, changes
     assert relative_error(train(again, batches(), 4), train(reference, batches(), 4)) < 1e-5
 
 
+def test_given_gradients_go_to_the_host_memory_that_the_step_has_already(anywhere):
+    step, resident = step_of(DIRECT), step_of(COMPACT)
+    for trainer in (step, resident):
+        trainer.apply(trainer.gradients(next(batches())), 1e-3)  # which are views of that memory
+    assert float(step.grad_norm) == pytest.approx(float(resident.grad_norm), rel=1e-5)
+    step.optimizer.load_gradients(step.network.named, step.weights())
+    assert (matrix := step.network.module.embedding).weight.grad is matrix.gradient
+
+
 def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(anywhere):
     step, resident = (step_of(replace(DIRECT, precision="bf16", offload=away)) for away in (True, False))
     assert relative_error(train(step, batches()), train(resident, batches())) < 2e-3
