@@ -1,10 +1,10 @@
 """How large a model is, as far as memory goes. A preset's sizes need neither torch nor Transformers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from .spec import ModelSpec
+from .spec import MODEL_TYPES, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Sizes:
     grouped_heads: int
     """The query heads of a layer where several share a key head, and otherwise 0."""
     adapter: bool = False
+    compact: bool = True
+    """Whether the compact model covers this architecture."""
 
     @classmethod
     def of_spec(cls, spec: ModelSpec) -> "Sizes":
@@ -37,7 +39,8 @@ class Sizes:
         head = shape.head_dim or hidden // shape.num_attention_heads
         outer = [shape.num_attention_heads * head, shape.num_key_value_heads * head] * 2
         outer += [shape.intermediate_size] * (2 if shape.model_type == "gpt2" else 3)
-        return cls._of(shape.vocab_size, hidden, layers, outer, shape.tie_word_embeddings, _grouped(shape))
+        sizes = cls._of(shape.vocab_size, hidden, layers, outer, shape.tie_word_embeddings, _grouped(shape))
+        return replace(sizes, compact=shape.model_type in MODEL_TYPES)
 
     @classmethod
     def _of(cls, vocab: int, hidden: int, layers: int, outer: list[int], tied: bool, grouped: int) -> "Sizes":
@@ -75,6 +78,7 @@ class Sizes:
             widths,
             _grouped(config),
             hasattr(model, "peft_config"),
+            model.config.model_type in MODEL_TYPES,
         )
 
     def activation_bytes(self, recomputing: bool = False) -> int:

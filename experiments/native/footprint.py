@@ -23,7 +23,8 @@ def footprint(
     if arm.factory:
         return None
     nf4 = config.adapter is not None and config.adapter.kind == "qlora"
-    memory, options = Memory(sizes, shape, on_gpu, bool(config.memory_limit_gib), nf4), _options(arm, on_gpu)
+    memory = Memory(sizes, shape, on_gpu, bool(config.memory_limit_gib), nf4)
+    options = _options(arm, sizes, on_gpu)
     if arm.tuned and on_gpu:
         room = min(free, (config.memory_limit_gib or free) * 2**30)
         options = replace(options, **memory.savings(options, room, arm.switches()))
@@ -42,7 +43,7 @@ def footprint(
     )
 
 
-def _options(arm: NativeArm, on_gpu: bool) -> StepOptions:
+def _options(arm: NativeArm, sizes: Sizes, on_gpu: bool) -> StepOptions:
     """Those of a step that takes as much memory as this arm."""
     stated = arm.switches()
     if not arm.tuned and not arm.peer:
@@ -51,7 +52,7 @@ def _options(arm: NativeArm, on_gpu: bool) -> StepOptions:
     if arm.peer:
         options = StepOptions("bf16" if precision == "fp8" else precision, optimizer="fused", compile=True)
     else:
-        options = like_tuned(precision, arm.model != "transformers", on_gpu)
+        options = like_tuned(precision, sizes.compact and arm.model != "transformers", on_gpu)
     kept = {name: value for name, value in stated.items() if name in (*SAVINGS, "update")}
     if arm.peer:  # only the compact model's options can say so
         kept.pop("kept_layers", None)

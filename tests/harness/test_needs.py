@@ -44,6 +44,15 @@ def test_the_estimates_for_adapters_are_within_a_fifth_of_their_receipts(name):
     assert estimates == pytest.approx({arm.name: arm.peak_memory_bytes for arm in receipt.arms}, rel=0.2)
 
 
+@pytest.mark.parametrize("name", ["gpt2-16x1024", "gemma3-4x2048", "qwen3-4x2048"])
+def test_the_estimates_for_other_architectures_are_within_a_fifth_of_their_receipts(name):
+    receipt = store.read(Path(__file__).parents[2] / f"receipts/measured/native-{name}.json")
+    config = NativeConfig.model_validate(receipt.config)
+    sizes = Sizes.of_shape(config.model.shape)
+    estimates = {arm: footprint(config, arm, sizes, True, 79 * GIB).device for arm in config.arms}
+    assert estimates == pytest.approx({arm.name: arm.peak_memory_bytes for arm in receipt.arms}, rel=0.2)
+
+
 @pytest.mark.parametrize("preset", ["tiny", "gpt2"])
 def test_a_presets_sizes_are_those_of_the_model_that_is_built(preset):
     config = compose([f"model={preset}", "model.shape.num_hidden_layers=2"]).model
