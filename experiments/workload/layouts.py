@@ -9,7 +9,7 @@ from ..config.errors import InputError
 from .records import not_json
 
 LAYOUTS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
-FIELDS = {*(name for layout in LAYOUTS for name in layout), "input", "system", "tools"}
+FIELDS = {*(name for layout in LAYOUTS for name in layout), "input", "history", "system", "tools"}
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 ROLES |= {"function_call": "assistant", "observation": "tool"}
 KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
@@ -60,7 +60,8 @@ def example_of(fields: Mapping[str, Any], layout: tuple[str, ...]) -> Chat | Com
     first = 0
     if layout[0] == "instruction":
         asked = "\n\n".join(text for name in ("instruction", "input") if (text := text_of(fields, name)).strip())
-        messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": text_of(fields, "output")}]
+        said = [*_history(fields), asked, text_of(fields, "output")]
+        messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
     elif layout[0] != "prompt":
         messages = _messages(fields, layout[0])
     elif any(isinstance(fields[name], list) for name in layout):
@@ -75,6 +76,14 @@ def example_of(fields: Mapping[str, Any], layout: tuple[str, ...]) -> Chat | Com
         raise InputError(f"its {len(messages):,} messages are over the limit of {MAX_TURNS:,}")
     answers = [at for at, message in enumerate(messages) if at >= first and _is_answer(message)]
     return Chat(messages, answers, _parsed(fields, "tools") or None) if answers else None
+
+
+def _history(fields: Mapping[str, Any]) -> list[str]:
+    """The turns before an instruction, which LLaMA-Factory's files give as pairs."""
+    pairs = _parsed(fields, "history") or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise InputError("expected a list of [instruction, answer] pairs in 'history'")
+    return [text_of({"history": text}, "history") for pair in pairs for text in pair]
 
 
 def _is_answer(message: Message) -> bool:

@@ -96,6 +96,9 @@ class Reading:
                 ids, trained = self._encoder.example(example)
             if isinstance(example, layouts.Chat) and not self._encoder.has_template:
                 self._remarks.add("The tokenizer has no chat template, so chats were laid out as 'User: ...'.")
+            if self._data.loss != "all" and not trained[1:].any():  # such as a tool call that the template drops
+                self._counts[UNANSWERED] += 1
+                continue
             trained = trained[:seq_len] | (self._data.loss == "all")
             trained[:1] = False  # nothing comes before it to predict it
             if not trained.any():

@@ -19,6 +19,7 @@ TEXT_PIECE = 2**18  # a longer line of text is tokenized in pieces of this many 
 SPACE = re.compile(r"\s*")
 
 Piece = tuple[str, bool]  # text, and whether it ends a document
+Row = tuple[int, str, list[str]]  # a CSV line's number, a separator, and its values by that one
 Entry = tuple[str, Any]  # where a record is, as a message says it, and the record
 
 
@@ -160,6 +161,14 @@ def _json(file: TextIO) -> Iterator[Entry]:
         raise InputError("holds more than one array; for a record on each line, set data.format=jsonl")
 
 
+def _is_header(row: Row, rows: list[Row], fields: Collection[str]) -> bool:
+    """One field's name, below a line with as many values, is only a value that happens to read so."""
+    number, separator, values = row
+    above = max((sum(map(bool, its)) for at, mark, its in rows if at < number and mark == separator), default=0)
+    named = sum(value.lower() in fields for value in values)
+    return named > (above >= max(sum(map(bool, values)), 2))
+
+
 def _csv(file: TextIO, fields: Collection[str], separators: str) -> Iterator[Entry]:
     """The header is the first line to name a field of use, and the separator is the one that shows it to."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
@@ -183,7 +192,7 @@ def _csv(file: TextIO, fields: Collection[str], separators: str) -> Iterator[Ent
         headers = [(at, mark, names(line, mark)) for at, line in enumerate(top) for mark in separators if line.strip()]
         if not headers:
             return
-        usable = (header for header in headers if any(name.lower() in fields for name in header[2]))
+        usable = (header for header in headers if _is_header(header, headers, fields))
         at, separator, header = next(usable, max(headers[:4], key=lambda header: len(header[2])))
         spaced = f"{separator} " in top[at]
         rest = itertools.chain(top[at + 1 :], source)

@@ -102,6 +102,20 @@ def test_every_layout_of_one_chat_gives_the_same_stream(tmp_path):
     assert load(tmp_path, *rows, loss="all").sha256 != stream.sha256
 
 
+def test_an_instructions_history_is_the_turns_before_it(tmp_path):
+    record = {"instruction": "And?", "output": "b", "history": [["First?", "a"]]}
+    shown = "User: First?\n\nAssistant: ⟦a<end>⟧\n\nUser: And?\n\nAssistant: ⟦b<end>⟧"
+    assert load(tmp_path, record).first_example() == shown
+    with pytest.raises(InputError, match=r"line 1: expected a list of \[instruction, answer\] pairs"):
+        load(tmp_path, record | {"history": ["First?"]})
+
+
+def test_an_answer_that_the_template_drops_is_not_blamed_on_the_length(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    stream = load(tmp_path, {"messages": [{"role": "user", "content": "a"}, call]}, CHAT)
+    assert stream.warnings == ["Records skipped because they hold no answer: 1."]
+
+
 def test_a_text_field_beside_answers_is_read_unless_answers_are_asked_for(tmp_path):
     stream = load(tmp_path, CHAT | {"text": "abc"})
     assert (stream.sha256, stream.trained) == (load(tmp_path, {"text": "abc"}).sha256, None)

@@ -159,6 +159,7 @@ def test_a_line_longer_than_a_piece_stays_one_document(tmp_path, monkeypatch):
         ("a.json", '[{"text": "a"}', {}, "record 1 is followed by neither"),
         ("a.json", '[{"text": "a"}]\n[]', {}, "more than one array"),
         ("a.csv", "id;body\n1;a", {}, "record 1 has no field 'text'; its fields are 'id', 'body'"),
+        ("a.csv", "id,body\n1,a\n2,text\n3,b", {}, "record 1 has no field 'text'; its fields are 'id', 'body'"),
         ("a.csv", "text\nfine\none, two", {}, "record 2 has 2 values"),
         ("a.csv", 'text\nfine\n"open', {}, "record 2 is not valid CSV"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n', mtime=0)[:-12], {}, "a.jsonl.gz: .*[Tt]runcated"),
