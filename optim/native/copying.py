@@ -14,6 +14,7 @@ from ..model import Llama
 from ..spec import ModelSpec
 from .adapters import base_weights, filled, has_adapter, weights_of
 from .general.probe import Probe, hooked, inside_peft, trying
+from .general.widening import HALVES
 
 # Of what a layer adds to the stream, by the model's dtype. A model in bf16 hides a smaller change in its rounding.
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
@@ -44,7 +45,8 @@ def compact_spec(model: Any) -> ModelSpec:
         config, weights = config | {"quantization_config": None}, base_weights(model)
     elif not all(parameter.requires_grad for parameter in model.parameters()):
         raise Unsupported("the compact model trains every weight or an adapter, and this model has frozen weights")
-    spec = ModelSpec.from_config(config)
+    # The embedding keeps the id that it was built with, and scripts and Trainer itself set the config's afterwards.
+    spec = ModelSpec.from_config(config | {"pad_token_id": getattr(model.get_input_embeddings(), "padding_idx", None)})
     with torch.device("meta"):
         check_shapes(Llama(spec).named(), weights, type(model).__name__)
     for name, part in (*model.named_modules(), *model.named_parameters()):
@@ -72,13 +74,15 @@ def _compare(model: Any, spec: ModelSpec) -> None:
     parts = [("model.embed_tokens", range(0), probe.ids(), seen[0][0])]
     parts += [(f"model.layers.{n}", range(n, n + 1), seen[n - 1][1] if n else x, y) for n, (x, y) in enumerate(seen)]
     parts += [("lm_head", range(0), seen[-1][1], logits)]
-    quantized = any(hasattr(p, "quant_state") for p in model.parameters())  # such layers mostly multiply in bf16
+    # Quantized layers mostly multiply in bf16, and a model that was cast to 16 bits has rounded RoPE's frequencies.
+    rough = any(hasattr(p, "quant_state") for p in model.parameters())
+    rough = rough or any(buffer.dtype in HALVES for buffer in model.buffers())
     for number, (name, held, given, own) in enumerate(parts):
         build = partial(Llama, spec, held, first=number == 0, last=own is logits)
         part = filled(build, weights_of(model), given.device, share=False)
         ours = part(given if part.first else given.float())
         ours = part.logits(ours) if part.last else ours
         added, rounding = (own - given if held else own).float().norm(), torch.finfo(own.dtype).eps * own.float().norm()
-        allowed = (ROUGH_TOLERANCE if quantized else TOLERANCE.get(own.dtype, ROUGH_TOLERANCE)) * added + rounding
+        allowed = (ROUGH_TOLERANCE if rough else TOLERANCE.get(own.dtype, ROUGH_TOLERANCE)) * added + rounding
         if ours.shape != own.shape or (ours - own).norm() > allowed:
             raise Unsupported(f"{name} computes something else than its config says")

@@ -177,8 +177,15 @@ class TrainStep(TorchTrainer):
         """`left_out`, as a receipt lists it among the features."""
         return [f"no {name} ({reason})" for name, reason in self.left_out.items()]
 
+    def make_room(self) -> None:
+        """For work outside the graph, such as evaluation. A graph that has to go is captured again later."""
+        if self._graphed and not leaves_room(self.device):
+            self._graphed.forget()
+            self._recorded = []
+            release_memory()
+
     def gradients(self, batch: Batch) -> dict[str, Tensor]:
-        self._make_room()
+        self.make_room()
         with self._context():
             self._upload(batch)
             self._whole_gradients()
@@ -187,7 +194,7 @@ class TrainStep(TorchTrainer):
         return gradients
 
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        self._make_room()
+        self.make_room()
         self.optimizer.load_gradients(self.network.named, gradients)
         with self._context():
             self.optimizer.set_lr(lr)
@@ -217,11 +224,14 @@ class TrainStep(TorchTrainer):
                     parameter.data = parameter.data.float().copy_(weights[name])
         return model
 
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        """The optimizer's part of `state_dict`."""
+        return {part: _on_the_cpu(views) for part, views in self._named(self.optimizer.moments()).items()}
+
     def state_dict(self, frozen: bool = True) -> dict[str, Any]:
         """A copy on the CPU, under Transformers' names. A step with other options can load it."""
-        parts = {"weights": self.weights() if frozen else self._trained(), **self._named(self.optimizer.moments())}
-        copies = {part: {name: x.to("cpu", copy=True) for name, x in views.items()} for part, views in parts.items()}
-        state: dict[str, Any] = {**copies, "steps": self.steps}
+        weights = _on_the_cpu(self.weights() if frozen else self._trained())
+        state: dict[str, Any] = {"weights": weights, **self.moments(), "steps": self.steps}
         if self.options.update == "muon":
             state["update"] = "muon"
         if self.options.model == "transformers":  # it may have dropout
@@ -260,13 +270,6 @@ class TrainStep(TorchTrainer):
 
     def _optimizer_for(self, settings: AdamWSettings) -> Optimizer:
         return update_for(self.network.module, self.options, settings, self.network.copies, self.one_pass)
-
-    def _make_room(self) -> None:
-        """For work outside the graph. A graph that has to go is captured again by the next steps."""
-        if self._graphed and not leaves_room(self.device):
-            self._graphed.forget()
-            self._recorded = []
-            release_memory()
 
     def _trained(self) -> dict[str, Tensor]:
         return self.network.named(lambda parameter: parameter.detach() if parameter.requires_grad else None)
@@ -385,6 +388,10 @@ def _tf32(allowed: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision(overall)
         for backend, precision in zip(backends, each, strict=True):
             backend.fp32_precision = precision
+
+
+def _on_the_cpu(views: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: view.to("cpu", copy=True) for name, view in views.items()}
 
 
 def indexed(device: torch.device | str) -> torch.device:

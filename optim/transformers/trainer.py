@@ -12,11 +12,24 @@ from transformers import Trainer
 
 from ..batch import Batch
 from ..errors import Unsupported
+from ..native import support
 from ..native.copying import unwrapped
+from ..native.general.probe import inside_peft
+from ..native.general.widening import widen_trained
 from ..native.step import TrainStep
 from ..native.tuner import tuned_step
 from ..trainer import AdamWSettings
-from .refusals import check_arguments, check_trainer, checkpointing_name
+from .refusals import (
+    OWN_OPTIMIZER,
+    check_arguments,
+    check_batch,
+    check_groups,
+    check_loss,
+    check_trainer,
+    check_weights,
+    checkpointing_name,
+    fingerprint,
+)
 
 NEVER_CLIPS = 1e30  # where nothing is to be clipped, the norm is still wanted for the log
 MOMENTS = "exp_avg", "exp_avg_sq"
@@ -40,20 +53,22 @@ class TunedTrainer(Trainer):
             check_arguments(args)  # before Trainer sets any of them up
         super().__init__(model, args, *others, **named)
         if self.optimizer is not None or self.lr_scheduler is not None:
-            raise Unsupported("TunedTrainer cannot honour optimizers (the step has its own AdamW)")
+            raise Unsupported(f"TunedTrainer cannot honour optimizers ({OWN_OPTIMIZER})")
         check_trainer(self, TunedTrainer)
         self._pending: list[Batch] = []
         self._model_is_behind = False
+        self._loaded_in = self.model.dtype  # training makes it fp32
+        self._shown: Tensor | None = None  # a fingerprint of the weights that a user's callback was last shown
 
     def train(self, *positional: Any, **named: Any) -> Any:
         check_trainer(self, TunedTrainer)
         if self.step is not None:  # the model may have changed since the last call, as when the best one was loaded
             self._adamw.hold_state()
-        self.step, self._pending = None, []
+        self.step, self._pending, self._shown = None, [], None
         try:
             return super().train(*positional, **named)
         finally:
-            self._update_model()
+            self._lend_model()
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -63,23 +78,29 @@ class TunedTrainer(Trainer):
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
             self.optimizer = self._adamw = _StepsAdamW(self)
+        elif not isinstance(getattr(self.optimizer, "optimizer", self.optimizer), _StepsAdamW):  # Accelerate wraps it
+            raise Unsupported(f"TunedTrainer cannot honour trainer.optimizer ({OWN_OPTIMIZER})")
         return self.optimizer
 
     def training_step(self, model: Any, inputs: Mapping[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Gathers the micro-batches of one optimizer step, and trains on all of them with the last."""
-        self._pending.append(self._batch_of(inputs))
+        self._pending.append(self._batch_of(self._prepare_inputs(dict(inputs))))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         parts, self._pending = self._pending, []
         batch = _joined(parts)
         with self._own_forward():
             self.model.train()
+            if self.step is None or self._shown is not None:
+                check_weights(self.model, self._adamw, self._shown)
             self.step = self.step or self._build(batch, max(len(part.ids) for part in parts))
+            check_groups(self._adamw, self.step.optimizer.settings)
             loss = self.step.step(batch, float(self._adamw.param_groups[0]["lr"]))
         self._model_is_behind = True
         ours = "transformers.", "gpu_receipts."
         if not all(type(callback).__module__.startswith(ours) for callback in self.callback_handler.callbacks):
             self._update_model()  # a callback of the user's may look at it
+            self._shown = fingerprint(self._adamw)
         return loss.detach().to(self.args.device, torch.float32, copy=True)
 
     def log(self, logs: dict[str, float], *positional: Any, **named: Any) -> None:
@@ -90,16 +111,26 @@ class TunedTrainer(Trainer):
         super().log(logs, *positional, **named)
 
     def evaluate(self, *positional: Any, **named: Any) -> Any:
-        self._update_model()
+        self._lend_model()
         return super().evaluate(*positional, **named)
 
     def predict(self, *positional: Any, **named: Any) -> Any:
-        self._update_model()
+        self._lend_model()
         return super().predict(*positional, **named)
 
     def save_model(self, *positional: Any, **named: Any) -> None:
         self._update_model()
         super().save_model(*positional, **named)
+
+    def _load_from_checkpoint(self, *positional: Any, **named: Any) -> None:
+        widen_trained(unwrapped(self.model))  # or a 16-bit model would round the checkpoint's weights
+        super()._load_from_checkpoint(*positional, **named)
+
+    def _lend_model(self) -> None:
+        """For work of the model's own, which may need the memory that a CUDA graph holds."""
+        if self.step is not None:
+            self.step.make_room()
+        self._update_model()
 
     def _update_model(self) -> None:
         """The compact model trains a copy of the weights."""
@@ -110,8 +141,9 @@ class TunedTrainer(Trainer):
     def _build(self, batch: Batch, rows: int) -> TrainStep:
         args, packed = self.args, batch.positions is not None
         clip = args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else NEVER_CLIPS
-        settings = AdamWSettings((args.adam_beta1, args.adam_beta2), args.adam_epsilon, args.weight_decay, clip)
-        halves = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.model.dtype)
+        matrices = self._adamw.param_groups[0]  # a checkpoint's settings come before the arguments'
+        settings = AdamWSettings(tuple(matrices["betas"]), matrices["eps"], matrices["weight_decay"], clip)
+        halves = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self._loaded_in)
         asked = "bf16" if args.bf16 else "fp16" if args.fp16 else None
         stated: dict[str, Any] = {"precision": asked or halves or ("tf32" if args.tf32 else "fp32")}
         # A run that resumes may begin with an epoch's short last batch.
@@ -121,6 +153,8 @@ class TunedTrainer(Trainer):
         if getattr(args, checkpointing_name(args)) or _recomputes(self.model):
             stated["checkpoint"] = True
         shape = rows * args.gradient_accumulation_steps, batch.ids.shape[1]
+        widen_trained(unwrapped(self.model))  # as `copy_to` would later, when the step has taken the free memory
+        check_loss(unwrapped(self.model), support.dtype_of(stated["precision"]))
         with torch.random.fork_rng([args.device] if args.device.type == "cuda" else []):  # trials draw numbers
             step = tuned_step(self.model, shape, settings, args.device, packed, **stated)
         self._adamw.hand_state_to(step)
@@ -128,10 +162,8 @@ class TunedTrainer(Trainer):
 
     def _batch_of(self, inputs: Mapping[str, Any]) -> Batch:
         given = {name: value for name, value in inputs.items() if value is not None and name not in PACKING_HINTS}
-        if (
-            "token_type_ids" in given
-            and "token_type_ids" not in inspect.signature(_base(self.model).forward).parameters
-        ):
+        base = inside_peft(unwrapped(self.model))
+        if "token_type_ids" in given and "token_type_ids" not in inspect.signature(base.forward).parameters:
             del given["token_type_ids"]  # many tokenizers make them for a model that ignores them
         if others := given.keys() - {"input_ids", "labels", "attention_mask", "position_ids"}:
             raise Unsupported(f"TunedTrainer cannot honour {', '.join(sorted(others))} in a batch")
@@ -142,8 +174,7 @@ class TunedTrainer(Trainer):
         ids, positions, mask = given["input_ids"], given.get("position_ids"), given.get("attention_mask")
         documents = None if positions is None else (positions.expand_as(ids) == 0).cumsum(1)
         batch = Batch.of(ids, given["labels"], mask, documents)
-        if positions is not None and ((positions.cpu() != batch.positions) & (mask is None or mask.cpu().bool())).any():
-            raise Unsupported("TunedTrainer cannot honour position_ids that do not count up from 0 in each document")
+        check_batch(batch, positions, mask)
         return batch
 
     @contextmanager
@@ -202,7 +233,7 @@ class _StepsAdamW(torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        # torch has cast the moments to the weights' type, which is bf16 until the step is built for such a model.
+        # torch has copied the moments to the weights' device, where the step will want the room for its own.
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
         for parameter, number in zip(parameters, numbers, strict=True):
@@ -211,10 +242,11 @@ class _StepsAdamW(torch.optim.AdamW):
 
     def hold_state(self) -> None:
         """Take a copy of the step's moments."""
-        state = self._trainer.step.state_dict(frozen=False)
+        step = self._trainer.step
+        held = step.moments()
         for parameter, name in self._names.items():
-            moments = {part: state[part][name] for part in MOMENTS}
-            self.state[parameter] = {"step": torch.tensor(float(state["steps"])), **moments}
+            moments = {part: held[part][name] for part in MOMENTS}
+            self.state[parameter] = {"step": torch.tensor(float(step.steps)), **moments}
 
     def hand_state_to(self, step: TrainStep) -> None:
         if self.state:
@@ -228,11 +260,6 @@ class _StepsAdamW(torch.optim.AdamW):
             }
             step.load_state_dict({"weights": weights, "steps": steps, **moments})
             self.state.clear()
-
-
-def _base(model: Any) -> Any:
-    model = unwrapped(model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _recomputes(model: Any) -> bool:

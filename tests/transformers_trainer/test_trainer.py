@@ -114,6 +114,24 @@ def test_an_adapter_trains_resumes_and_reloads_with_peft(tmp_path, bf16):
     assert_alike(run(TunedTrainer, resume=str(tmp_path / "TunedTrainer/checkpoint-4")), tuned)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_model_that_was_loaded_in_bf16_resumes_exactly_evaluates_and_generates(tmp_path, frozen):
+    def run(**options):
+        model = small_model(num_hidden_layers=1).bfloat16()
+        model.model.layers[0].mlp.requires_grad_(not frozen)
+        return trained(TunedTrainer, tmp_path, model, learning_rate=1e-5, num_train_epochs=1, **options)
+
+    whole, resumed = run(), run(resume=str(tmp_path / "checkpoint-2"))
+    assert (resumed.step.options.precision, resumed.step.options.model == "compact") == ("bf16", not frozen)
+    assert worst_error(resumed.model.state_dict(), whole.model.state_dict()) < 1e-5
+    assert whole.model.generate(IDS[0][None].to(whole.model.device), max_new_tokens=1).shape == (1, LENGTHS[0] + 1)
+
+
+def test_a_padding_id_that_is_set_after_loading_leaves_that_token_learning(plain, tmp_path):
+    (model := small_model(num_hidden_layers=1, use_cache=False)).config.pad_token_id = int(IDS[0][3])
+    assert_alike(trained(TunedTrainer, tmp_path, model, save_strategy="no"), plain)
+
+
 def test_in_fp16_the_step_scales_its_own_loss(plain, tmp_path, monkeypatch):
     create = Trainer.create_accelerator_and_postprocess
 
@@ -138,6 +156,38 @@ class EditsGradients(TrainerCallback):
         raise AssertionError
 
 
+class WrapsTheStep(TunedTrainer):
+    def training_step(self, *arguments, **options):
+        raise AssertionError
+
+
+class CyclesBetas(TunedTrainer):
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        self.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 1e-2, num_training_steps)
+
+
+class AfterAStep(TrainerCallback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_step_end(self, *arguments, model, **options):
+        self.change(model.lm_head.weight)
+
+
+def with_a_z_loss():
+    plain = (model := small_model(num_hidden_layers=1)).loss_function
+    model.loss_function = lambda logits, **rest: plain(logits, **rest) + 1e-4 * logits.logsumexp(-1).square().mean()
+    return model
+
+
+def learning_its_padding(rows):
+    return (batch := padded(rows)) | {"labels": batch["input_ids"]}
+
+
+def packed_under_a_mask(rows):
+    return (batch := DataCollatorWithFlattening()(rows)) | {"attention_mask": torch.ones_like(batch["input_ids"])}
+
+
 @pytest.mark.parametrize(
     ("options", "name"),
     [
@@ -145,6 +195,13 @@ class EditsGradients(TrainerCallback):
         ({"label_smoothing_factor": 0.1, "neftune_noise_alpha": 5}, "label_smoothing_factor .* or neftune_noise_alpha"),
         ({"callbacks": [EditsGradients]}, "EditsGradients.on_pre_optimizer_step"),
         ({"kind": OwnLoss}, "OwnLoss.compute_loss"),
+        ({"kind": WrapsTheStep}, "WrapsTheStep.training_step"),
+        ({"kind": CyclesBetas}, "a change of the optimizer's betas"),
+        ({"callbacks": [AfterAStep(lambda weight: weight.data[0].zero_())]}, "a callback that changes weights"),
+        ({"callbacks": [AfterAStep(lambda weight: weight.requires_grad_(False))]}, "freezing or unfreezing"),
+        ({"model": with_a_z_loss()}, "the loss that LlamaForCausalLM computes"),
+        ({"collator": learning_its_padding}, "labels past the first padding token"),
+        ({"collator": packed_under_a_mask}, "an attention_mask with packed documents"),
         ({"model": small_model(num_hidden_layers=1).model}, "the model LlamaModel"),
         ({"collator": lambda rows: padded(rows) | {"weights": torch.ones(2)}}, "weights in a batch"),
         ({"collator": lambda rows: padded(rows[:1]) | {"position_ids": torch.tensor([[7]])}}, "position_ids"),
