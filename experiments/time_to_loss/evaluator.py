@@ -61,6 +61,7 @@ class Evaluator:
         weights, own = self._job.weights_in(file), self._reference.weights()
         for name in weights:
             own[name].copy_(weights[name])
+        self._reference.fit()  # arms come and go
         loss = self._reference.loss(self._batch)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

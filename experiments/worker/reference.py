@@ -56,12 +56,16 @@ class Reference(Trainer):
         self.rounded_losses: list[float] = []
         self._optimizer = self._new_optimizer()
         self._sizes, self._room, self._recomputing = Sizes.of_model(model), REFERENCE_ROOM, False
-        if self.device.type == "cuda":
-            self._room = max(REFERENCE_ROOM, torch.cuda.mem_get_info(self.device)[0] // 6)
+        self.fit(least=REFERENCE_ROOM)
         self._head = model.get_output_embeddings().weight
         make_fetchable(model)
         if getattr(model, "is_gradient_checkpointing", False):  # it would recompute in an earlier run's arithmetic
             model.gradient_checkpointing_disable()
+
+    def fit(self, least: int = 0) -> None:
+        """Size the chunks for the memory that is free on the GPU now."""
+        if self.device.type == "cuda":
+            self._room = max(least, torch.cuda.mem_get_info(self.device)[0] // 6)
 
     def step(self, batch: Batch, lr: float) -> Tensor:
         if self.control is None:

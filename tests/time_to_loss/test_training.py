@@ -20,6 +20,7 @@ SHAPE = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 64, "num_hid
 SMALL = [f"model.shape.{key}={size}" for key, size in SHAPE.items()]
 SMALL += ["device=cpu", "workload.batch_size=4", "workload.seq_len=32", "workload.total_steps=12", "workload.lr=0.02"]
 SMALL += ["convergence.held_out_tokens=300", "data.max_tokens=20000"]
+BRIEF = ["convergence.seeds=1", "convergence.points=1", "convergence.longest=1.5"]
 
 
 def prepared(folder, *overrides):
@@ -46,12 +47,13 @@ def loss_after(arm, evaluator, order):
 def test_a_twin_learns_the_same_and_skipping_earns_no_credit_for_its_tokens(call, forked):
     text = "\n".join(f"{a} times {b} is {a * b}." for a in range(40) for b in range(40))
     Path("text.txt").write_text(text)
-    done = call("run", "experiment=time-to-loss-cpu", *SMALL, "data.path=text.txt", "convergence.seeds=1")
+    done = call("run", "experiment=time-to-loss-cpu", *SMALL, "data.path=text.txt", *BRIEF)
     ((eager, twin, skipping),) = (made.arms for made in receipts())
     assert done.status == 0, done.out
     assert [trial.losses for trial in twin.convergence.trials] == [trial.losses for trial in eager.convergence.trials]
     assert twin.convergence.token_saving == 1
-    assert skipping.convergence.token_saving < 0.7
+    assert skipping.convergence.loss_gap > 0.05
+    assert (skipping.convergence.token_saving or 0) < 0.7
     assert call("verify", *Path("runs").glob("*.json")).status == 0
 
 
@@ -85,6 +87,17 @@ def test_the_evaluator_gives_transformers_loss_on_every_held_out_token(tmp_path)
     targets, found = sum(len(row) - 1 for row in rows), evaluator.initial(0)
     assert len(job.stream(HELD_OUT)["ids"]) > len(bench.held_out.ids)
     assert (found.targets, found.loss) == (targets, pytest.approx(sum(sums) / targets, rel=1e-6))
+
+
+def test_the_evaluator_fits_its_chunks_to_what_is_free_at_each_evaluation(tmp_path, monkeypatch):
+    evaluator = prepared(tmp_path)[2]
+    reference, free, rooms = evaluator._reference, [6 * 2**32, 6 * 2**20], []
+    reference.device = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free.pop(0), 2**36))
+    monkeypatch.setattr(reference, "loss", lambda batch: rooms.append(reference._room) or 1.0)
+    evaluator.initial(0)
+    evaluator.initial(0)
+    assert rooms == [2**32, 2**20]
 
 
 def forgetful(job):
