@@ -10,7 +10,7 @@ from ..table import speedup_text
 from ..trials import Study
 from .charts import Bar, Bars, Chart, Key, Lines, Series
 
-TARGET: Key = ("target", "ink", True)
+TARGET: Key = ("target of the first seed", "ink", True)
 
 
 def times(receipt: Receipt, keys: Mapping[str, Key]) -> Chart:
@@ -31,6 +31,7 @@ def curves(receipt: Receipt, study: Study, keys: Mapping[str, Key]) -> Iterator[
     """The loss before training is left out, as it would squeeze the rest into a corner."""
     shown = [(keys[arm.name], trial) for arm in receipt.arms if (trial := shown_trial(arm, study))]
     caption = "With the first seed, each arm's run that reached the target, or else its longest."
+    caption += " Each seed has its own target, and the result gives their mean." * (not study.target_loss)
     for axis in ("tokens", "seconds"):
         series = []
         for key, trial in shown:
