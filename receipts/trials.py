@@ -15,19 +15,29 @@ Loss = Annotated[float, Field(ge=0, le=1e40)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
+class Share(Record):
+    """A trial's passes in one turn, added up. A turn is a stretch in which the same arms alternated pass by pass."""
+
+    turn: Count
+    tokens: Steps
+    seconds: Positive
+
+
 class Trial(Record):
-    """One training run, from initial weights to the end of a schedule of its own. Its lists are one curve."""
+    """One training run, from initial weights to the end of a schedule of its own. Three lists are its curve."""
 
     seed: Count
     lr: Positive
     """The peak of the schedule."""
     steps: Steps
     """The length of the schedule."""
-    tokens: Annotated[list[Count], Field(min_length=2, max_length=MAX_POINTS * MAX_LONGEST + 2)]
+    tokens: Annotated[list[Count], Field(min_length=2, max_length=MAX_POINTS + 1)]
     seconds: list[Seconds]
     """Of training alone: the clock stops for each evaluation."""
     losses: list[Loss | None]
     """On the held-out documents. Null means not finite, and ends the run."""
+    shares: Annotated[list[Share], Field(min_length=1)]
+    """The same tokens and seconds, by turn."""
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> Self:
@@ -53,8 +63,9 @@ class Reach(Record):
     steps: Steps
     """Of the shortest run that ended at or below the target."""
     tokens: Positive
+    """Between that run and the next shorter one, which ended above it."""
     seconds: Positive
-    """These two lie between that run and the next shorter one, which ended above it."""
+    """Those tokens at the arm's rate over the whole run."""
 
 
 class Convergence(Record):
@@ -100,6 +111,8 @@ class Study(Record):
     target_loss: Positive | None
     """As the user stated it."""
     held_out: HeldOut
+    source_sha256: Sha256 | None = None
+    """Of this package's code that runs the trials."""
     targets: list[Loss | None] = []
     """For each seed, the stated loss or else the baseline's after the budget. It is derived."""
 

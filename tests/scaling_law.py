@@ -36,6 +36,11 @@ class Studio:
     alive: list = field(default_factory=list)
     at_a_trial: object = lambda name, count: None
     """May raise, or return a failed result."""
+    slowness: object = lambda name, clock: 1.0
+    """Multiplies the time of a pass that begins so many seconds into the run."""
+    clock: float = 0.0
+    evaluator_needs: int = 0
+    """Of the device's 100 units of memory."""
     latest: float | None = None
     noise: random.Random = field(default_factory=lambda: random.Random(0))
 
@@ -61,6 +66,8 @@ class Worker:
             case ["initial", _]:
                 return Result(loss=START, targets=5000)
             case ["latest"]:
+                if studio.evaluator_needs + sum(one.law.held for one in studio.alive) > 100:
+                    return Result(status="oom", reason="it is oom", crowded=True)
                 return Result(loss=studio.latest, targets=5000)
             case ["start"]:
                 if (free := 100 - sum(one.law.held for one in studio.alive)) < 0:
@@ -77,6 +84,8 @@ class Worker:
                 steps, self.steps = int(until) - self.steps, int(until)
                 studio.latest = law.loss(*self.trial[:2], self.steps)
                 seconds = steps / 10 / law.speed * studio.noise.uniform(0.998, 1.002)
+                seconds *= studio.slowness(self.name, studio.clock)
+                studio.clock += seconds
                 sample = Sample(tokens=steps * self.config.workload.tokens_per_step, steps=steps, seconds=seconds)
                 return Result(sample=sample, steps=self.steps, peak_memory_bytes=2**30)
         raise AssertionError(request)

@@ -19,7 +19,7 @@ convergence:
   seeds: 3
   target_loss: null # null is the baseline's held-out loss after token_budget
   longest: 2 # an arm may train for this many times the budget
-  points: 8 # evaluations in a run of the budget
+  points: 8 # evaluations in each trial
   held_out_tokens: null # a sixteenth of the budget, from 8,192 to 131,072; never over a tenth of the data
 
 workload:

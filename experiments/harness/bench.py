@@ -37,7 +37,7 @@ class Run:
     progress: Progress
     out: Path
     fresh: bool = False
-    """Whether to pass over what an interrupted attempt has left in `out`."""
+    """Whether to pass over the trials that earlier runs have left in `out`."""
 
     def keep_log(self, name: str, log: bytes) -> None:
         """A log is not scrubbed, so it stays beside the receipt and out of it."""

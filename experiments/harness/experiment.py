@@ -111,7 +111,8 @@ def _conduct(
     files = [name for name in config.files() if name and Path(name).expanduser().exists()]
 
     def save() -> Receipt:
-        sealed = derive(shareable(receipt.model_copy(update={"warnings": receipt.warnings + watch.warnings}), files))
+        warnings = list(dict.fromkeys(receipt.warnings + watch.warnings))  # a resumed run keeps the earlier ones
+        sealed = derive(shareable(receipt.model_copy(update={"warnings": warnings}), files))
         if bench.writes:
             try:
                 make_folder(out)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...receipts.convergence.figures import trials_of
+from ...receipts.convergence.plan import LR_FACTOR
 from ...receipts.schema import Arm
 from ...receipts.trials import Convergence, HeldOut, Study
 from ..config.errors import InputError
@@ -23,7 +24,7 @@ from ..workload.stream import PADDING, TRAINED
 from . import forecast, resume
 from .files import HELD_OUT
 from .settings import FEWEST_STEPS, TimeToLossConfig
-from .trials import Trials
+from .trials import EVALUATOR, Trials
 
 PACKAGE = "gpu_receipts.experiments.time_to_loss"
 
@@ -61,6 +62,7 @@ class TimeToLossBench(NativeBench):
             longest=config.convergence.longest,
             target_loss=config.convergence.target_loss,
             held_out=HeldOut(documents=int(self.held_out.ends.sum()), targets=0, sha256=self.held_out.sha256),
+            source_sha256=resume.package_sha256(),
         )
         self._evaluator: Launch | None = None
         self._starts: dict[int, Result] = {}
@@ -89,6 +91,8 @@ class TimeToLossBench(NativeBench):
         return [
             "The result holds for this budget and this target. A gain may shrink in a longer run.",
             "Only the learning rate was searched, in runs of the whole budget. No arm's parity was checked.",
+            f"The rates that were tried lie a factor of {LR_FACTOR:g} apart. The intervals leave out what an arm "
+            "would gain at a rate between two of them.",
             *(limit for limit in super().limits() if not limit.startswith(parity)),
             *self._repeats(),
         ]
@@ -138,7 +142,7 @@ class TimeToLossBench(NativeBench):
         result = self._evaluator.ask(request, report)
         if result.status != "ok":
             self.close()
-            result.reason = result.reason if result.status == "bad_input" else f"the evaluator: {result.reason}"
+            result.reason = result.reason if result.status == "bad_input" else f"{EVALUATOR}: {result.reason}"
         return result
 
     def initial(self, run: Run, seed: int, report: Report) -> Result:
@@ -172,10 +176,10 @@ class TimeToLossBench(NativeBench):
             rows.arms[name] = Arm(name=name, role=settings.role, status="ok", convergence=Convergence())
             if digest := resume.source_sha256(settings):
                 rows.arms[name].details["source_sha256"] = digest
-        earlier = None if run.fresh or self._no_reference else resume.take_over(run, rows.arms)
+        spent = None if run.fresh or self._no_reference else resume.take_over(run, rows.arms)
         rows.save()
-        if earlier:
-            earlier.unlink(missing_ok=True)  # all that it held of use is in this receipt now
+        if spent:
+            spent.unlink(missing_ok=True)
         try:
             Trials(rows, self, self.study).run()
         except KeyboardInterrupt:

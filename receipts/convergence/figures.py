@@ -2,12 +2,16 @@
 
 import math
 import statistics
+from collections import defaultdict
 
 from .. import stats
 from ..schema import Arm, Receipt, Sample
 from ..stats import seeds
+from ..stats.format_2 import BETWEEN_PROCESSES
 from ..trials import Convergence, Reach, Study, Trial
 from .plan import Plan
+
+RAN = ("ok", "diverged", "not_reached")
 
 
 def trials_of(arm: Arm | None) -> list[Trial]:
@@ -15,8 +19,16 @@ def trials_of(arm: Arm | None) -> list[Trial]:
 
 
 def samples(arm: Arm) -> list[Sample]:
-    """One for each trial."""
-    return [Sample(tokens=trial.tokens[-1], seconds=trial.seconds[-1]) for trial in trials_of(arm)]
+    """One for each turn. A turn is long enough to hold an optimizer's rare slow steps, which a median would miss."""
+    turns = defaultdict(list)
+    for share in (share for trial in trials_of(arm) for share in trial.shares):
+        turns[share.turn].append(share)
+    return [
+        Sample.model_construct(  # a stranger's sums may be out of bounds, and then match no stored sample
+            tokens=sum(one.tokens for one in shares), seconds=math.fsum(one.seconds for one in shares), turn=turn
+        )
+        for turn, shares in turns.items()
+    ]
 
 
 def targets(study: Study, baseline: Arm | None) -> list[float | None]:
@@ -28,11 +40,22 @@ def targets(study: Study, baseline: Arm | None) -> list[float | None]:
     return [learnt.get(seed) for seed in study.seeds]
 
 
+def aimless(study: Study, baseline: Arm | None) -> bool:
+    """Whether the baseline has ended and left a seed with no target, so that no further trial can give a result."""
+    if baseline is None or None not in (aims := targets(study, baseline)):
+        return False
+    return baseline.status != "ok" or Plan(study, trials_of(baseline), aims).due() is None
+
+
 def derive(receipt: Receipt, study: Study) -> None:
     """Fills in a receipt whose arms are copies, with their speed-ups cleared."""
     receipt.study = study = study.model_copy(update={"targets": targets(study, receipt.baseline)})
+    timed = [arm for arm in (receipt.baseline, *receipt.arms) if arm and arm.samples]
+    timed.sort(key=lambda arm: arm.status not in RAN)
     for arm in receipt.arms:
-        _on_its_own(arm, Plan(study, trials_of(arm), study.targets))
+        # Every rate is taken against the first arm's in the same turns, so the times agree with the speed-ups.
+        rate = stats.rate(timed[0].samples) * stats.throughput(arm, timed[0], receipt).middle if arm.samples else 0.0
+        _on_its_own(arm, Plan(study, trials_of(arm), study.targets), rate)
     if not (baseline := receipt.baseline):
         return
     for arm in receipt.arms:
@@ -51,20 +74,20 @@ def derive(receipt: Receipt, study: Study) -> None:
             found.throughput_gain = ratio.middle / found.token_saving
 
 
-def _on_its_own(arm: Arm, plan: Plan) -> None:
+def _on_its_own(arm: Arm, plan: Plan, rate: float) -> None:
     study = plan.study
     arm.convergence = found = Convergence(trials=trials_of(arm), lr=plan.lr)
     found.search_seconds = math.fsum(trial.seconds[-1] for trial in plan.search.values())
-    found.reached = [_reach(plan, seed) for seed in study.seeds]
+    found.reached = [_reach(plan, seed, rate) for seed in study.seeds]
     losses = _losses(arm, study)
     if len(losses) == len(study.seeds) and math.isfinite(sum(losses)):
         found.loss = statistics.fmean(losses)
-    if arm.status not in ("ok", "diverged", "not_reached"):
+    if arm.status not in RAN:
         return
     arm.status, reason = "ok", None
     if (finished := plan.due() is None) and all(found.reached):
         times = [math.log(reach.seconds) for reach in found.reached if reach]
-        middle, width = statistics.fmean(times), seeds.reach_of_logs(times)
+        middle, width = statistics.fmean(times), math.hypot(seeds.reach_of_logs(times), BETWEEN_PROCESSES)
         found.seconds, found.seconds_interval = (
             math.exp(middle),
             stats.Ratio.reaching(math.exp(middle), width, width).interval,
@@ -93,18 +116,15 @@ def _losses(arm: Arm, study: Study) -> list[float]:
     return [whole[seed] for seed in study.seeds if seed in whole]
 
 
-def _reach(plan: Plan, seed: int) -> Reach | None:
-    """Between the ends of two whole runs, on a straight line of loss against the logarithm of tokens or seconds."""
+def _reach(plan: Plan, seed: int, rate: float) -> Reach | None:
+    """Between the ends of two whole runs, on a straight line of loss against the logarithm of tokens."""
     (hit, miss), target = plan.bracket(seed), plan.targets[seed]
-    if hit is None or target is None or not plan.settled(seed):
+    if hit is None or target is None or not rate or not plan.settled(seed):
         return None
     miss = miss or hit
     back = (target - hit.loss) / (miss.loss - hit.loss) if miss is not hit else 0.0
-    return Reach(
-        steps=hit.steps,
-        tokens=hit.tokens[-1] * (miss.tokens[-1] / hit.tokens[-1]) ** back,
-        seconds=hit.seconds[-1] * (miss.seconds[-1] / hit.seconds[-1]) ** back,
-    )
+    tokens = hit.tokens[-1] * (miss.tokens[-1] / hit.tokens[-1]) ** back
+    return Reach.model_construct(steps=hit.steps, tokens=tokens, seconds=tokens / rate)
 
 
 def shown_trial(arm: Arm, study: Study) -> Trial | None:

@@ -13,6 +13,7 @@ COLUMNS = ["arm", "to target", "speed-up", "interval", "result", "throughput x t
 COLUMNS += ["memory", "set-up", "search"]
 FATES = {"not_reached": "did not reach it", "diverged": "diverged", "failed": "failed", "oom": "ran out of memory"}
 FEW_TARGETS = 2000
+MOSTLY = 0.9  # where the throughput makes this much of an interval's width, seeds are not what it lacks
 
 
 def time_text(seconds: float | None) -> str:
@@ -42,12 +43,20 @@ def notes(receipt: Receipt, study: Study) -> list[str]:
     if study.target is not None:
         where = f"{held_out.targets:,} tokens of {held_out.documents:,} held-out documents"
         found.append(f"The target is {_target(receipt, study)}, on {where}.")
+    theirs = receipt.baseline and receipt.baseline.convergence and receipt.baseline.convergence.lr
     for arm in receipt.arms:
         if (own := arm.convergence) and own.loss is not None:
-            found.append(f"{arm.name}: loss {own.loss:.4f} after the budget{_gap(own)}")
-    if unclear := [arm for arm in receipt.arms if arm.verdict == "inconclusive"]:
-        more = f"convergence.seeds={2 * len(study.seeds) + (len(study.seeds) == 1)}"
-        found.append(f"Too noisy to call: {', '.join(arm.name for arm in unclear)}. To narrow it, add {more}")
+            rate = ", at another learning rate" * (own.loss_gap is not None and own.lr != theirs)
+            found.append(f"{arm.name}: loss {own.loss:.4f} after the budget{_gap(own)}{rate}")
+    if (unclear := [arm for arm in receipt.arms if arm.verdict == "inconclusive"]) and (baseline := receipt.baseline):
+        advice = f"add convergence.seeds={2 * len(study.seeds) + (len(study.seeds) == 1)}"
+        clock = (
+            stats.throughput(arm, baseline, receipt).reach / stats.ratio(arm, baseline, receipt).reach
+            for arm in unclear
+        )
+        if min(clock) > MOSTLY:
+            advice = "run arms that fit in memory together, on a steady machine, with --fresh"
+        found.append(f"Too noisy to call: {', '.join(arm.name for arm in unclear)}. To narrow it, {advice}")
     return found
 
 
@@ -73,7 +82,10 @@ def conclusion(receipt: Receipt, study: Study) -> str:
     others = "".join(f"; {', '.join(names)} {words}" for words, names in fates.items() if names)
     arms, baseline = sorted(receipt.ranked, key=lambda arm: arm.pace, reverse=True), receipt.baseline
     if study.target is None:
-        return f"there is no target, as the baseline did not train to a lower loss in every seed{others}."
+        cause = (
+            f"stopped ({baseline.reason})" if baseline and baseline.reason else "did not lower the loss in every seed"
+        )
+        return f"there is no target, as the baseline {cause}{others}."
     if not arms:
         return f"no arm reached {_target(receipt, study)}{others}."
     best, target = arms[0], f"a held-out loss of {study.target:.4f}"
@@ -86,7 +98,7 @@ def conclusion(receipt: Receipt, study: Study) -> str:
     if (verdict := stats.verdict(gain, receipt)) == "no difference":
         return f"{best.name} and {against.name} reach {target} equally soon, in {took}{others}."
     if verdict == "inconclusive":
-        return f"the seeds differ too much to say what reaches {target} first; {best.name} was {amount}{others}."
+        return f"the run was too noisy to say what reaches {target} first; {best.name} was {amount}{others}."
     level = arms[1] is not against and stats.ratio(best, arms[1], receipt).low <= 1
     close = f", with {arms[1].name} too close to tell apart" * level
     return f"{best.name} reaches {target} first, in {took}, which is {amount}{close}{others}."

@@ -1,9 +1,10 @@
 """Receipts of the time to a target loss."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..convergence.figures import samples, targets, trials_of
+from ..convergence.figures import aimless, samples, targets, trials_of
 from ..convergence.plan import Plan, as_planned
 from ..schema import Receipt
 from ..trials import Study
@@ -39,6 +40,7 @@ class TimeToLoss(Family):
         rows, length = (receipt.setting("workload", key) for key in ("batch_size", "seq_len"))
         size = rows * length if isinstance(rows, int) and isinstance(length, int) else 0
         starts, aims = dict[int, float | None](), targets(study, receipt.baseline)
+        finished = receipt.complete and not aimless(study, receipt.baseline)
         for arm in receipt.arms:
             trials, where = trials_of(arm), f"arms.{arm.name}"
             if arm.samples != samples(arm):
@@ -49,7 +51,10 @@ class TimeToLoss(Family):
                 whole = trial.losses[-1] is not None and not (receipt.data and receipt.data.padding)
                 if not trial.steps * size * whole <= trial.tokens[-1] <= trial.steps * size:
                     yield f"{where}.convergence.trials.{at}: {trial.steps} steps do not hold {trial.tokens[-1]} tokens"
-            if receipt.complete and arm.status == "ok" and Plan(study, trials, aims).due():
+                tokens, seconds = sum(one.tokens for one in trial.shares), sum(one.seconds for one in trial.shares)
+                if tokens != trial.tokens[-1] or not math.isclose(seconds, trial.seconds[-1], abs_tol=1e-6):
+                    yield f"{where}.convergence.trials.{at}.shares: they do not add up to its curve"
+            if finished and arm.status == "ok" and Plan(study, trials, aims).due():
                 yield f"{where}.convergence.trials: the run is complete, and a trial is missing"
             # Another process of the evaluator may add up the same losses in another order.
             for trial in trials:

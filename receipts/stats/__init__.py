@@ -45,17 +45,25 @@ class Ratio(NamedTuple):
 
 def ratio(arm: Arm, against: Arm, receipt: Receipt, its_receipt: Receipt | None = None) -> Ratio:
     """One arm's pace over another's. `its_receipt` holds the second arm, where that is another run."""
-    if arm.convergence and against.convergence:
-        middle, reach = seeds.sooner(arm.convergence, against.convergence)
-        return Ratio.reaching(math.exp(middle), reach, reach)
+    gain = throughput(arm, against, receipt, its_receipt)
+    if not (arm.convergence and against.convergence):
+        return gain
+    cost, reach = seeds.saving(against.convergence, arm.convergence)
+    return gain.over(Ratio.reaching(math.exp(cost), reach, reach))
+
+
+def throughput(arm: Arm, against: Arm, receipt: Receipt, its_receipt: Receipt | None = None) -> Ratio:
+    """One arm's rate over another's. In a study, arms of one group take turns even where the groups cannot."""
     other = its_receipt or receipt
-    if other is receipt and receipt.took_turns and (found := format_2.paired(arm, against)):
+    if other is receipt and (receipt.took_turns or receipt.study) and (found := format_2.paired(arm, against)):
         return Ratio.reaching(math.exp(found[0]), *found[1:])
     if receipt.schema_version == other.schema_version == 1:
         runs = [receipt] if other is receipt else [receipt, other]
         reach = max(format_1.reach(_timed_baseline(run) or against, arm, against) for run in runs)
     else:
         reach = math.hypot(_reach(arm, receipt), _reach(against, other))
+    if other is receipt and receipt.study and not any(one.closing_samples for one in receipt.arms):
+        reach += format_2.UNKNOWN  # nothing shows how the machine changed between the two
     return Ratio.reaching(rate(arm.samples) / rate(against.samples), reach, reach)
 
 
@@ -99,7 +107,9 @@ def drift(receipt: Receipt) -> float | None:
 
 
 def _timed_baseline(receipt: Receipt) -> Arm | None:
-    return baseline if (baseline := receipt.baseline) and baseline.samples else None
+    """In a study, the arm that was timed again at the end stands in for a baseline that could not be."""
+    baseline = next((arm for arm in receipt.arms if receipt.study and arm.closing_samples), receipt.baseline)
+    return baseline if baseline and baseline.samples else None
 
 
 def _reach(arm: Arm, receipt: Receipt) -> float:

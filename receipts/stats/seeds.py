@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from ..trials import Convergence
-from .format_2 import BETWEEN_PROCESSES, UNKNOWN, student
+from .format_2 import UNKNOWN, student
 
 
 def reach(values: Sequence[float]) -> float:
@@ -13,13 +13,12 @@ def reach(values: Sequence[float]) -> float:
     return student(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
 
 
-def reach_of_logs(times: Sequence[float]) -> float:
-    """All of an arm's seeds run in one process, so they do not show the steady difference between processes."""
-    return math.hypot(reach(times), BETWEEN_PROCESSES) if len(times) > 1 else UNKNOWN
+def reach_of_logs(values: Sequence[float]) -> float:
+    return reach(values) if len(values) > 1 else UNKNOWN
 
 
-def sooner(arm: Convergence, against: Convergence) -> tuple[float, float]:
-    """The logarithm of how many times sooner one arm reaches the target, seed by seed, and its reach."""
+def saving(arm: Convergence, against: Convergence) -> tuple[float, float]:
+    """The logarithm of how many times fewer tokens one arm needs, seed by seed, and its reach. No clock enters it."""
     pairs = zip(arm.reached, against.reached, strict=False)  # of two runs, one may have more seeds
-    ratios = [math.log(theirs.seconds / ours.seconds) for ours, theirs in pairs if ours and theirs]
+    ratios = [math.log(theirs.tokens / ours.tokens) for ours, theirs in pairs if ours and theirs]
     return statistics.fmean(ratios), reach_of_logs(ratios)

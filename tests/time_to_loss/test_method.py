@@ -3,6 +3,7 @@
 import csv
 import math
 from pathlib import Path
+from random import Random
 
 import pytest
 from accelerate.state import AcceleratorState
@@ -16,13 +17,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gpu_receipts.experiments.config.settings import Tracker
 from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.harness import training
+from gpu_receipts.experiments.machine import environment
+from gpu_receipts.experiments.time_to_loss import resume
 from gpu_receipts.experiments.time_to_loss.settings import USUAL_ARMS
 from gpu_receipts.experiments.tracking import trackers
 from gpu_receipts.experiments.worker.messages import Result
 from gpu_receipts.optim import TrainStep
+from gpu_receipts.receipts import stats
+from gpu_receipts.receipts.convergence.figures import samples
 from gpu_receipts.receipts.convergence.plan import Plan, as_planned, lengths
 from gpu_receipts.receipts.derive import derive
-from gpu_receipts.receipts.trials import HeldOut, Study, Trial
+from gpu_receipts.receipts.schema import Arm, Receipt, Sample, Timing
+from gpu_receipts.receipts.trials import Convergence, HeldOut, Reach, Share, Study, Trial
 
 RUN = "run", "experiment=time-to-loss", "device=cpu", "data.max_tokens=20000", "convergence.points=2"
 TWO = *RUN, "arms=[tuned,tuned-muon]"
@@ -60,6 +66,9 @@ def test_each_arm_gets_the_verdict_that_its_law_implies(call, studio):
     assert "tuned-muon reaches a held-out loss" in done.out.splitlines()[-1]
     assert "tuned-fp8 did not reach it" in done.out.splitlines()[-1]
     assert "left (projected)" in done.err
+    assert {len(trial.losses) for trial in muon.convergence.trials} == {3}
+    assert [line.split(":")[0] for line in done.out.splitlines() if "another learning rate" in line] == ["tuned-muon"]
+    assert "a factor of 2 apart" in done.out
     assert sorted(studio.launched) == sorted(["reference", *found])
     assert studio.alive == []
     assert call("verify", path()).status == 0
@@ -72,6 +81,7 @@ def test_each_arm_gets_the_verdict_that_its_law_implies(call, studio):
     for name in ("page.html", "sheet.csv", "text.md"):
         assert call("report", "runs", "--out", name).status == 0
     assert all(f"Held-out loss by {axis}" in Path("page.html").read_text("utf-8") for axis in ("tokens", "seconds"))
+    assert "Each seed has its own target" in Path("page.html").read_text("utf-8")
     rows = list(csv.DictReader(Path("sheet.csv").read_text("utf-8-sig").splitlines()))
     assert float(rows[1]["seconds_to_target"]) == pytest.approx(muon.convergence.seconds)
 
@@ -90,7 +100,8 @@ def test_verify_refuses_a_figure_or_a_choice_of_trials_that_was_edited(call, stu
 
     def without(at, index):
         def change(made):
-            del trials(made, at)[index], made.arms[at].samples[index]
+            del trials(made, at)[index]
+            made.arms[at].samples = samples(made.arms[at])
             made.arms = derive(made).arms
 
         return change
@@ -99,7 +110,8 @@ def test_verify_refuses_a_figure_or_a_choice_of_trials_that_was_edited(call, stu
         "speedup": lambda made: setattr(made.arms[1], "speedup", 3.0),
         "token_saving": lambda made: setattr(made.arms[1].convergence, "token_saving", 3.0),
         "reached": lambda made: trials(made)[-1].losses.__setitem__(-1, 2.99),
-        "samples": lambda made: trials(made)[0].seconds.__setitem__(-1, 1e3),
+        "shares": lambda made: trials(made)[0].seconds.__setitem__(-1, 1e3),
+        "samples": lambda made: setattr(trials(made)[0].shares[0], "turn", 99),
         "targets": lambda made: made.study.targets.__setitem__(0, 5.0),
         "not the trial that the method asks for": without(0, 1),
         "a trial is missing": without(1, -1),
@@ -127,34 +139,127 @@ def test_a_stated_target_needs_no_baseline(call, studio):
     assert [arm.convergence.seconds for arm in arms().values()] == pytest.approx([7 / 1.7 / 0.9, 7], rel=0.01)
 
 
-def test_an_interrupted_run_resumes_from_its_finished_trials(call, studio):
+def begun(call, studio, *words):
+    """The arm and seed of each trial that a command runs."""
+    studio.begun.clear()
+    done = call(*words)
+    return {trial[:2] for trial in studio.begun}, done
+
+
+def test_an_interrupted_run_resumes_from_its_finished_trials(call, studio, monkeypatch):
     def interrupt(name, count):
         if count == 9:
             raise KeyboardInterrupt
+
+    def stop_at_once(name, count):
+        raise KeyboardInterrupt
 
     studio.at_a_trial = interrupt
     assert "The same command resumes" in call(*TWO).err
     kept = {(arm.name, t.seed, t.lr, t.steps) for arm in arms().values() for t in arm.convergence.trials}
     assert len(kept) >= 8
     assert call("verify", path()).status == 0
+    studio.at_a_trial = stop_at_once
+    with monkeypatch.context() as patch:
+        patch.setattr(resume, "package_sha256", lambda: "1" * 64)
+        assert "which differs in study.source_sha256" in call(*TWO).err
+    Path(path()).unlink()
+    assert "which differs in workload.weight_decay: 0.1 -> 0" in call(*TWO, "workload.weight_decay=0").err
+    Path(path()).unlink()
+    assert "Resuming" not in call(*TWO, "--fresh").err
+    Path(path()).unlink()
+    monkeypatch.setattr(environment, "_revision", lambda: ("1" * 40, True))
     studio.at_a_trial = lambda name, count: None
-    for other in ("--fresh", "workload.weight_decay=0"):
-        studio.begun.clear()
-        call(*TWO, other)
-        assert kept <= {*studio.begun}
     studio.begun.clear()
     assert f"Resuming with the {len(kept)} finished trials" in call(*TWO).err
     assert not kept & {*studio.begun}
-    assert [made.complete for made in receipts()] == [True] * 3
+    assert [made.complete for made in receipts()] == [True]
     assert call("verify", path()).status == 0
-    assert call("compare", f"runs/{receipts()[0].id}.json", path()).status == 0
 
 
-def test_arms_that_do_not_fit_together_run_one_after_another(call, studio):
-    studio.laws = {"tuned": Law(held=30), "tuned-muon": Law(saving=2, held=80)}
-    assert call(*TWO, "convergence.seeds=2").status == 0
-    assert arms()["tuned-muon"].speedup == pytest.approx(2, rel=0.01)
-    assert receipts()[0].timing.order == "processes"
+def test_trials_outlive_a_failure_and_a_change_of_seeds_or_arms_but_a_repeat_measures_afresh(call, studio):
+    studio.laws, one, two = {}, (*TWO, "convergence.seeds=1"), (*TWO, "convergence.seeds=2")
+    late = Result(status="failed", reason="timed out")
+    studio.at_a_trial = lambda name, count: name == "tuned" and count > 5 and late
+    trials, done = begun(call, studio, *one)
+    assert "no target, as the baseline stopped (timed out); tuned failed" in done.out
+    failed, content = Path(path()), Path(path()).read_bytes()
+    studio.at_a_trial = lambda name, count: None
+    assert begun(call, studio, *one, "protocol.timeout_s=5000")[0] == {("tuned", 1), ("tuned-muon", 1)}
+    assert begun(call, studio, *two)[0] == {("tuned", 2), ("tuned-muon", 2)}
+    assert arms()["tuned-muon"].verdict == "no difference"
+
+    studio.slowness = lambda name, clock: 0.9
+    trials, done = begun(call, studio, *two, "arms=[tuned,eager]")
+    assert trials == {("eager", 0), ("eager", 1), ("eager", 2), ("tuned", 0)}  # the last is the closing run
+    assert (arms()["eager"].verdict, "drifted by +11" in done.out) == ("inconclusive", True)
+    assert "Resuming" not in call(*one).err
+    assert (failed.read_bytes(), len(receipts())) == (content, 5)
+    assert call("verify", *Path("runs").glob("*.json")).status == 0
+    assert call("compare", f"runs/{receipts()[1].id}.json", path()).status == 0
+
+
+def test_no_arm_trains_on_once_the_baseline_can_set_no_target(call, studio):
+    studio.laws = {"tuned": Law(held=60)}
+    studio.at_a_trial = lambda name, count: count == 1 and Result(status="oom", reason="it is oom")
+    assert begun(call, studio, *TWO)[0] == {("tuned", 0)}
+    assert call("verify", path()).status == call("report", "runs", "--out", "text.md").status == 0
+    studio.laws = {"tuned": Law(held=100)}
+    assert "Resuming with the 1 " in call(*TWO).err
+    assert "--fresh" in arms()["tuned"].reason
+
+
+def test_an_evaluator_that_has_no_room_takes_the_blame(call, studio):
+    studio.evaluator_needs = 100
+    done = call(*TWO)
+    assert (done.status, arms()["tuned"].status, arms()["tuned"].reason) == (1, "failed", "the evaluator: it is oom")
+    assert receipts()[0].timing.reason.startswith("the evaluator ran out of memory")
+
+
+@pytest.mark.parametrize(("later", "verdict"), [(1, "faster"), (0.8, "inconclusive")])
+def test_arms_that_do_not_fit_together_run_one_after_another_and_allow_for_drift(call, studio, later, verdict):
+    studio.laws = {"tuned": Law(held=30), "tuned-muon": Law(saving=1.2 * later, held=80)}
+    studio.slowness = lambda name, clock: later if "tuned-muon" in studio.launched[3:] else 1
+    done = call(*TWO, "convergence.seeds=2")
+    (made,), muon = receipts(), arms()["tuned-muon"]
+    assert (done.status, made.timing.order, muon.speedup) == (0, "processes", pytest.approx(1.2, rel=0.01))
+    assert (muon.verdict, "drifted" in done.out, "on a steady machine" in done.out) == (verdict, later < 1, later < 1)
+    made.baseline.closing_samples = []
+    assert derive(made).arms[1].verdict == "inconclusive"
+
+
+def test_a_slow_spell_does_not_reach_the_speedup(call, studio):
+    studio.laws = {"tuned-muon": Law(speed=0.9, saving=1.5)}
+    studio.slowness = lambda name, clock: 1.3 if 200 < clock < 240 else 1
+    call(*TWO, "convergence.points=8")
+    tuned, muon = arms().values()
+    assert muon.speedup_interval == pytest.approx([1.35, 1.35], rel=0.03)
+    assert tuned.convergence.seconds / muon.convergence.seconds == pytest.approx(muon.speedup)
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_arms_that_are_equally_quick_to_the_target_seldom_have_a_winner(together):
+    """One takes half the tokens at half the rate. Seeds, turns, processes and the machine all add noise."""
+    noise, winners = Random(0).lognormvariate, 0
+
+    def row(name, tokens, machine, first):
+        own = noise(0, 0.005)
+        turns = [
+            Sample(tokens=tokens, seconds=own * slow * noise(0, 0.03), turn=first + at)
+            for at, slow in enumerate(machine)
+        ]
+        reached = [Reach(steps=1, tokens=tokens * noise(0, 0.01), seconds=1) for _ in range(3)]
+        return Arm(name=name, role=name, status="ok", samples=turns, convergence=Convergence(reached=reached))
+
+    for _ in range(200):
+        machine, levels = [noise(0, 0.2 if together else 0.02) for _ in range(20)], [noise(0, 0.1) for _ in range(3)]
+        tuned = row("baseline", 200, [levels[0] * slow for slow in machine], 0)
+        other = row("candidate", 100, [levels[not together] * slow for slow in machine], 20 * (not together))
+        tuned.closing_samples = [] if together else [Sample(tokens=200, seconds=levels[2])]
+        timing = Timing(order="turns" if together else "processes", resolution=0.05)
+        made = Receipt.model_construct(arms=[tuned, other], timing=timing, study=True)
+        winners += stats.ratio(other, tuned, made).verdict(0.05) in ("faster", "slower")
+    assert winners <= 10
 
 
 def test_an_optimizer_is_an_arm_with_one_override_and_is_never_imported_on_a_receipts_word(call, studio):
@@ -170,7 +275,8 @@ def test_an_optimizer_is_an_arm_with_one_override_and_is_never_imported_on_a_rec
     studio.launched.clear()
     assert "arm.sgd.optimizer_class=MODULE.CLASS" in call("reproduce", first).refusal
     assert studio.launched == []
-    assert "Result: reproduced" in call("reproduce", first, own).out
+    done = call("reproduce", first, own)
+    assert ("Result: reproduced" in done.out, "Resuming" in done.err) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -199,11 +305,11 @@ def test_whatever_the_losses_a_plan_ends_inside_its_search_and_with_a_tight_brac
     study = Study(
         steps=steps, lr=1e-3, search_seed=0, seeds=[1, 2], longest=longest, target_loss=3.0, held_out=held_out
     )
-    plan, trials = Plan(study, [], [3.0, 3.0]), []
+    plan, trials, shares = Plan(study, [], [3.0, 3.0]), [], [Share(turn=0, tokens=2, seconds=2)]
     while order := plan.due():
         assert order not in [(trial.seed, trial.lr, trial.steps) for trial in trials]
         losses = [START, random.uniform(2, 5), random.choice([None, *(random.uniform(2, 5) for _ in range(5))])]
-        trials.append(Trial(**order._asdict(), tokens=[0, 1, 2], seconds=[0, 1, 2], losses=losses))
+        trials.append(Trial(**order._asdict(), tokens=[0, 1, 2], seconds=[0, 1, 2], losses=losses, shares=shares))
         plan.add(trials[-1])
     assert as_planned(study, trials, [3.0, 3.0]) == trials
     if plan.lr and not plan.at_an_edge:
