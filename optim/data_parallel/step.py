@@ -1,19 +1,21 @@
 """`TrainStep` in a process group: one step on the union of all ranks' batches."""
 
-import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batch import Batch, MicroBatch
 from ..errors import Unsupported
+from ..frozen import Frozen
 from ..native.graph import Graphed
 from ..native.networks import Network
 from ..native.options import StepOptions
 from ..native.step import TrainStep
+from ..pipeline.alike import checksum
 from ..pipeline.tracing.tracer import Tracer
 from ..trainer import AdamWSettings
 from .buckets import Kind, bucketed, kinds_of
@@ -26,7 +28,7 @@ class DataParallelStep(TrainStep):
     """Every rank makes every call, each with a batch of its own, and all get the same results.
 
     Batches may differ in shape and in their number of targets: each target weighs the same, wherever it is. Training
-    starts from the weights of the group's first rank.
+    starts from the trained weights and the buffers of the group's first rank.
     """
 
     optimizer: ShardedAdamW
@@ -48,6 +50,13 @@ class DataParallelStep(TrainStep):
         self._exchange = exchange_for(group, device)
         self.tracer = Tracer(device, group.rank())
         super().__init__(network, options, settings, device)
+
+    def features(self) -> list[str]:
+        """What runs, as a receipt lists it. `optimizer=flat` only gives a Transformers model its bf16 copies here."""
+        if self.options.optimizer != "flat":
+            return self.options.features() + self.omissions()
+        shards = "no flat optimizer (each rank runs torch's fused AdamW on its shards)"
+        return [*replace(self.options, optimizer="fused").features(), shards, *self.omissions()]
 
     def weights(self) -> dict[str, Tensor]:
         with self._context():
@@ -73,6 +82,9 @@ class DataParallelStep(TrainStep):
         network, exchange = self.network, self._exchange
         kinds = kinds_of(network, self.one_pass and not self.options.micro_batch)
         self._require_alike(kinds, settings)
+        for buffer in network.module.buffers():
+            buffer.data = buffer.data.contiguous()
+            dist.broadcast(buffer.data, group=exchange.group, group_src=0)
         buckets = bucketed(network, kinds, exchange.ranks)
         for bucket in buckets:
             dist.broadcast(bucket.master, group=exchange.group, group_src=0)
@@ -81,12 +93,13 @@ class DataParallelStep(TrainStep):
 
     def _require_alike(self, kinds: Mapping[Tensor, Kind], settings: AdamWSettings) -> None:
         """Ranks whose buckets differed would hang, or add up unrelated numbers."""
-        frozen = [p.data for p in self.network.module.parameters() if not p.requires_grad and p.is_floating_point()]
+        module = self.network.module
         mine = {
             "precision": self.options.precision,
             "optimizer settings": repr(settings),
             "trained weights": [list(parameter.shape) for parameter in kinds],
-            "frozen weights": zlib.crc32(repr([weight.flatten()[:8].tolist() for weight in frozen]).encode()),
+            "frozen weights": checksum(_frozen(module)),
+            "buffers": [(list(buffer.shape), str(buffer.dtype)) for buffer in module.buffers()],
             "switches optimizer and micro_batch": [*map(tuple, kinds.values())],
         }
         first, *others = self._exchange.of_all_ranks(mine)
@@ -156,3 +169,16 @@ class DataParallelStep(TrainStep):
             self.optimizer.zero_grad()
         with self.tracer.span("transfer"):
             self.optimizer.share_weights()
+
+
+def _frozen(module: nn.Module) -> list[Tensor]:
+    """The weights that are not trained. One in four bits has its codes and its scales."""
+    weights = [(p, getattr(p, "quant_state", None)) for p in module.parameters() if not p.requires_grad]
+    packed = [pair for matrix in module.modules() if isinstance(matrix, Frozen) for pair in matrix._packed.values()]
+    found = []
+    for weight, state in (*weights, *packed):
+        found.append(weight.data)
+        while state is not None:  # the scales may be quantized in turn
+            found.append(state.absmax)
+            state = state.state2
+    return found

@@ -12,12 +12,16 @@ from ..native.optimizer import optimizer_for
 from ..native.options import StepOptions
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, TorchTrainer
+from .alike import checksum, ranks_agree
 from .graphed import GraphedStage, fixed_gradients, stage_class
 from .order import most_in_flight
 from .plan import Plan, require_micro_batches
 from .stage import PLAIN, Attention, require, split
 from .tied import Tied
 from .tracing.tracer import Tracer
+
+# Comparing the ranks' batches makes the host wait for the device, so it is done in the first steps and then seldom.
+FIRST_COMPARED, COMPARED_EVERY = 3, 100
 
 
 class StagedTrainer(TorchTrainer):
@@ -63,9 +67,9 @@ class StagedTrainer(TorchTrainer):
         self._tied: Tied | None = None
         if spec.tied:
             self._tie(plan.owner(last))
+        self._has_copies = spec.tied and plan.owner(last) != 0
         self.module = nn.ModuleList(self.stages.values())
-        for stage in self.stages.values():
-            stage.model.load(weights)
+        self._load(weights)
         self.optimizer = optimizer_for(self.module, options, settings or AdamWSettings())
         self.tracer = Tracer(self.device, self.rank)
         self.grad_norm = torch.zeros((), device=self.device)
@@ -73,7 +77,7 @@ class StagedTrainer(TorchTrainer):
         self._attention = Attention(spec, options)
         self._fixed = fixed_gradients(self.module) if options.graph else {}
         self._shape: tuple[object, ...] = ()
-        self._count = 0
+        self._count = self._batches = 0
 
     @abstractmethod
     def _prepare(self, micro_batches: list[MicroBatch]) -> None:
@@ -100,9 +104,28 @@ class StagedTrainer(TorchTrainer):
         return self._named(Tensor.detach)
 
     def reset(self, weights: Mapping[str, Tensor]) -> None:
+        self._load(weights)
+        self.optimizer.restart()
+
+    def _load(self, weights: Mapping[str, Tensor]) -> None:
         for stage in self.stages.values():
             stage.model.load(weights)
-        self.optimizer.restart()
+        if self._has_copies and not ranks_agree(checksum([self._tied.weight]) if self._tied else None, self.device):
+            raise ValueError(
+                "expected the same weights on all ranks, and their tied embeddings differ; "
+                "load one checkpoint on all, or build the model from one seed"
+            )
+
+    def _compare(self, batch: Batch) -> None:
+        """The first rank's ids meet the last one's targets, and a transfer of the wrong size ends the process."""
+        if self._batches < FIRST_COMPARED or self._batches % COMPARED_EVERY == 0:
+            parts = [part for part in (batch.ids, batch.targets, batch.positions) if part is not None]
+            if not ranks_agree(checksum(parts), self.device):
+                raise ValueError(
+                    "expected the same whole batch on all ranks of a pipeline, and theirs differ; "
+                    "give every rank the same data in the same order, with no DistributedSampler"
+                )
+        self._batches += 1
 
     def _tie(self, last_rank: int) -> None:
         models = [stage.model for stage in self.stages.values()]
@@ -124,6 +147,7 @@ class StagedTrainer(TorchTrainer):
 
     def _backward(self, batch: Batch) -> Tensor:
         """Returns the loss on the rank that has the last stage, and zero on the others."""
+        self._compare(batch)
         micro_batches = split(batch, self.micro_batch, self.device)
         first, count = micro_batches[0], len(micro_batches)
         self._count = count

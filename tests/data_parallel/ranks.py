@@ -49,7 +49,7 @@ CASES = {
     "bf16 collectives": Case(replace(BF16, micro_batch=1), config=TIED, collectives=True),
     "fp16": Case(replace(BF16, precision="fp16")),
     "general": Case(replace(GENERAL, micro_batch=2), 3, packed=True),
-    "general tied": Case(replace(GENERAL, checkpoint=True), config=TIED),
+    "general tied": Case(replace(GENERAL, checkpoint=True), config=TIED, extra="buffers"),
     "general copies": Case(replace(GENERAL, precision="bf16", optimizer="flat")),
     "idle weights": Case(StepOptions(), extra="gates"),
     "lora": Case({"precision": "fp32", "compile": False}, 3, extra="lora"),
@@ -64,7 +64,7 @@ GPU_CASES = {
 
 
 def model_of(case, seed=0):
-    """The `seed` changes only the weights that are trained."""
+    """The `seed` changes only what ranks take from the first: the weights that are trained, and buffers."""
     model = small_model(case.kind, 0 if case.extra == "lora" else seed, head_dim=16, **case.config)
     if case.extra == "lora":
         from peft import LoraConfig, get_peft_model
@@ -79,6 +79,8 @@ def model_of(case, seed=0):
             return torch.where(chosen, out * model.sometimes, out) if chosen.any() else out
 
         model.model.embed_tokens.register_forward_hook(gated)
+    if case.extra == "buffers":
+        model.model.rotary_emb.inv_freq *= 1 + seed
     return model
 
 
@@ -131,7 +133,7 @@ class Rank:
         found["weights"] = copies(dict(step.copy_to(model).named_parameters()))
         found["hooks"] = any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
         held = sum(mean.numel() for mean, _ in step.optimizer._adamw.moments().values())
-        return found | {"norm": float(step.grad_norm), "moments held": held}
+        return found | {"norm": float(step.grad_norm), "moments held": held, "features": step.features()}
 
     def resumed(self, options, folder):
         """Two steps on three ranks, then one on two. `test_step.py` takes the last alone."""
@@ -165,12 +167,14 @@ class Rank:
 
     def refusals(self):
         second, group = self.groups[2].rank() == 1, self.groups[2]
-        other_base = model_of(Case(GENERAL), seed=second)
-        other_base.lm_head.requires_grad_(False)
+        other_base, other_codes = model_of(Case(GENERAL)), model_of(Case(GENERAL))
+        other_base.lm_head.requires_grad_(False).weight[-1, -1] += second
+        other_codes.codes = torch.nn.Parameter(torch.full((9,), int(second), dtype=torch.uint8), requires_grad=False)
         attempts = {
             "shape": lambda: self.build(Case(KERNELS, config={"intermediate_size": 80 + 16 * second})),
             "settings": lambda: self.build(Case(KERNELS), AdamWSettings(eps=1e-8 + second)),
             "base": lambda: TrainStep.from_transformers(other_base, device=self.device, group=group),
+            "codes": lambda: TrainStep.from_transformers(other_codes, device=self.device, group=group),
             "update": lambda: self.build(Case(replace(KERNELS, update="muon"))),
             "group": lambda: TrainStep.from_transformers(other_base, group=2),
         }

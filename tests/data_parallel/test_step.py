@@ -17,8 +17,9 @@ from gpu_receipts.experiments.harness import processes
 from gpu_receipts.experiments.harness.processes import Command, Supervisor
 from gpu_receipts.experiments.pipeline.placement import Seat, environment
 from gpu_receipts.experiments.worker.reference import Reference
-from gpu_receipts.optim import Batch, TrainStep
+from gpu_receipts.optim import Batch, StepOptions, TrainStep
 from gpu_receipts.optim.data_parallel.buckets import Bucket, Kind
+from gpu_receipts.optim.pipeline import alike
 
 pytest.importorskip("peft", reason="needs the adapters extra")
 
@@ -127,9 +128,22 @@ def test_every_rank_refuses_steps_that_differ_and_names_the_cause():
         "shape": f"{differ} trained weights",
         "settings": f"{differ} optimizer settings",
         "base": f"{differ} frozen weights",
+        "codes": f"{differ} frozen weights",
         "update": "a process group trains with exact AdamW, not with update=muon",
         "group": "expected a process group of this rank's, such as dist.group.WORLD, found 2",
     }
+
+
+def test_the_features_name_the_optimizer_that_runs_on_the_shards():
+    assert StepOptions.from_features(seen("general copies")[0]["features"]).optimizer == "fused"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_a_checksum_changes_with_any_value_and_with_their_order(dtype, monkeypatch):
+    monkeypatch.setattr(alike, "CHUNK", 4)
+    values = torch.arange(10).to(dtype)
+    others = [values + (values == at).to(dtype) for at in range(10)] + [values[[1, 0, *range(2, 10)]]]
+    assert len({alike.checksum([one]) for one in (values, values.clone(), values.view(2, 5), *others)}) == 13
 
 
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=6), st.integers(1, 9))

@@ -124,7 +124,13 @@ class Rank:
     def refusals(self):
         spec, weights = ModelSpec.from_config(self.models[True][0]), self.models[True][1]
         even = Plan.even("1f1b", self.ranks, LAYERS)
+        rank, embedding = dist.get_rank(), "model.embed_tokens.weight"
         attempts = {
+            "batches": lambda: self.build(Case("1f1b", tied=False)).step(batch_of(4, rank), LR),
+            "tied batches": lambda: self.build(Case("1f1b")).step(batch_of(4 + 2 * rank, 0), LR),
+            "seeds": lambda: TorchPipeline(
+                spec, weights | {embedding: weights[embedding] + rank}, even, device=self.device
+            ),
             "micro-batches": lambda: self.build(Case("1f1b")).step(batch_of(2, 0), LR),
             "layers": lambda: self.build(Case("1f1b", partition=(1, 1))),
             "deepspeed": lambda: self.build(Case("gpipe", "deepspeed")).step(batch_of(4, 0), LR),

@@ -129,7 +129,11 @@ def test_activations_stay_flat_under_1f1b_and_grow_under_gpipe(device):
 
 
 def test_what_cannot_run_is_refused_by_name(device):
-    assert seen(device, 2, "refusals")[0] == {
+    first, second = (dict(rank) for rank in seen(device, 2, "refusals"))
+    assert first == second
+    assert all("the same whole batch on all ranks" in first.pop(name) for name in ("batches", "tied batches"))
+    assert "their tied embeddings differ" in first.pop("seeds")
+    assert first == {
         "micro-batches": "1f1b on 2 ranks needs at least 2 micro-batches a step, and there are 1",
         "layers": "expected a plan for 6 layers on 2 ranks, found 2 layers on 2",
         "deepspeed": "DeepSpeed's engine runs 1f1b, not gpipe",
