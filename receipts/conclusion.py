@@ -6,7 +6,7 @@ from . import ranking, stats
 from .convergence import words
 from .families import family_of
 from .schema import Arm, Receipt
-from .table import RATES, rate_text
+from .table import RATES, fastest_peer, rate_text
 
 
 def conclusion(receipt: Receipt) -> str:
@@ -75,7 +75,7 @@ def _fastest(receipt: Receipt) -> str:
 def _against_peers(receipt: Receipt) -> str:
     """A baseline is plain on purpose, so the gain over it flatters. The gain over a peer does not."""
     arms = sorted(receipt.ranked, key=lambda arm: arm.speedup or arm.pace, reverse=True)
-    peer = next((arm for arm in arms if arm.role == "peer"), None)
+    peer = fastest_peer(receipt)
     if not peer or arms[0].role != "candidate" or not (receipt.baseline and receipt.baseline.ranked):
         return ""
     gain = stats.ratio(arms[0], peer, receipt)

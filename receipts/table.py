@@ -84,11 +84,18 @@ def warnings(receipt: Receipt) -> list[str]:
     return found + [f"{name} used more memory than the device has, so it is not ranked." for name in spilled]
 
 
+def fastest_peer(receipt: Receipt) -> Arm | None:
+    """None where the baseline is quicker than every peer, since a gain over those would flatter more than its own."""
+    rivals = [arm for arm in receipt.ranked if arm.role != "candidate"]
+    best = max(rivals, key=lambda arm: arm.speedup or arm.pace, default=None)
+    return best if best and best.role == "peer" else None
+
+
 def against_fastest_peer(receipt: Receipt) -> str | None:
-    peers, ours = ([arm for arm in receipt.ranked if arm.role == role] for role in ("peer", "candidate"))
-    if not peers or not ours:
+    peer, ours = fastest_peer(receipt), [arm for arm in receipt.ranked if arm.role == "candidate"]
+    if not peer or not ours:
         return None
-    best, peer = (max(group, key=lambda arm: arm.speedup or arm.pace) for group in (ours, peers))
+    best = max(ours, key=lambda arm: arm.speedup or arm.pace)
     found = stats.ratio(best, peer, receipt)
     outcome = f"{ratio_text(*found)}, {stats.verdict(found, receipt)}"
     outcome += ", unchecked" if best.unchecked or peer.unchecked else ""

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from simulation import HOSTILE, arm, receipt, saved, stopped
 
+from gpu_receipts.receipts import table
+from gpu_receipts.receipts.conclusion import conclusion
 from gpu_receipts.receipts.report import charts, collect, figures
 from gpu_receipts.receipts.report import page as paging
 from gpu_receipts.receipts.report.markdown import document
@@ -133,6 +135,12 @@ def test_an_arm_keeps_its_colour_in_every_chart_of_every_receipt():
             colours.setdefault(name, []).append(colour)
     assert [{*colours[name]} for name in ("_plain", "fast", "new")] == [{"baseline"}, {"c0"}, {"c1"}]
     assert len(colours["fast"]) > 8
+
+
+@pytest.mark.parametrize(("peer", "claimed"), [(500, False), (1500, True)])
+def test_a_peer_is_called_the_fastest_only_where_it_beats_the_baseline(peer, claimed):
+    made = receipt(arm("plain", 1000, "baseline"), arm("fast", 2000), arm("b", peer, "peer"))
+    assert ["fastest peer" in text for text in (conclusion(made), " ".join(table.notes(made)))] == [claimed] * 2
 
 
 def test_every_report_opens_with_its_conclusion(call):
