@@ -1,21 +1,31 @@
 """What a result says to do with a second device, and where it says that the time went."""
 
 import pytest
-from simulation import arm, receipt
+from simulation import arm, receipt, stopped
 
 from gpu_receipts.experiments.families import compose
 from gpu_receipts.receipts import table
 from gpu_receipts.receipts.conclusion import conclusion
 from gpu_receipts.receipts.families.pipeline_advice import advice, losses
 
-CONFIG = compose(["experiment=pipeline", "arms=[single-tuned,tuned,ddp]", "data.max_tokens=64"]).stored()
+CONFIG = compose(["experiment=pipeline", "data.max_tokens=64"]).stored()
 STAGED = {"engine": "torch", "ranks": 2, "schedule": "1f1b", "partition": [4, 4], "micro_batch": 1}
 REPLICAS = {"engine": "ddp", "ranks": 2, "micro_batch": 10}
 
 
 def run(*others, **single):
     alone = arm("single-tuned", 1000, role="peer", details={"engine": "single", "micro_batch": 20} | single)
-    return receipt(alone, *others, family="pipeline", config=CONFIG)
+    return made_of(alone, *others)
+
+
+def made_of(*arms):
+    return receipt(*arms, family="pipeline", config=CONFIG)
+
+
+def projected(**gains):
+    rows = [{"devices": 2, "schedule": name, "tokens_per_s": 1000 * gain} for name, gain in gains.items()]
+    rows = [row | {"memory_bytes": [2**20] * 2} for row in rows]
+    return {"formula": "", "inputs": {"micro_batch": 1, "tokens_per_step": 1280}, "rows": rows}
 
 
 @pytest.mark.parametrize(
@@ -49,12 +59,58 @@ def test_projected_advice_says_so_and_passes_over_what_does_not_fit():
     assert sizes.startswith(
         "From 600 million to 1.1 billion parameters only a pipeline fits; one device fits up to 400"
     )
+    assert "without recomputation, offloading or sharded weights" in sizes
+
+
+NO_OVERLAP = arm("sequential", 400, "baseline", details=STAGED | {"schedule": "sequential"})
+PLAIN = arm("1f1b", 700, details=STAGED)
+STAY = "Stay with one device, as no way to use 2 has a result"
+
+
+@pytest.mark.parametrize(
+    ("others", "opening", "ending"),
+    [
+        ([NO_OVERLAP], "Use a pipeline", "a pipeline gives 1.60x (projected)."),
+        ([PLAIN], "Use a pipeline", "a pipeline gives 1.60x (projected)."),
+        ([stopped("tuned", "unsupported")], "Use a pipeline", "a pipeline gives 1.60x (projected)."),
+        ([stopped("ddp", "oom")], "Use a pipeline", "1.60x (projected); ddp ran out of memory."),
+        ([NO_OVERLAP, stopped("tuned", "oom")], STAY, "result; tuned ran out of memory."),
+        ([arm("tuned", 1900, details=STAGED, device_memory_bytes=2**29)], STAY, "result; tuned ran out of memory."),
+        ([PLAIN, stopped("tuned", "parity_failed")], "Use one device", "less optimized); tuned failed parity."),
+    ],
+)
+def test_a_way_is_projected_unless_a_like_arm_measured_it_or_one_failed(others, opening, ending):
+    choice = advice(run(*others, projection=projected(sequential=1.7, interleaved=1.6)))[0]
+    assert choice.startswith(opening) and choice.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    "better",
+    [
+        arm("tuned", 3000, details=STAGED),
+        arm("ddp", 3000, "peer", details=REPLICAS, features=["compile=true"]),
+    ],
+)
+def test_a_second_device_gets_no_credit_for_optimizations_that_the_first_lacks(better):
+    def said(**facts):
+        return advice(made_of(arm("single", role="peer", details={"engine": "single"} | facts), better))
+
+    assert said() == [f"Run single-tuned for advice, as no arm on one device was as optimized as {better.name}."]
+    choice, *_, last = said(projection=projected(interleaved=1.6))
+    assert choice.endswith("a pipeline gives 1.60x (projected).") and f"leaves out {better.name}" in last
+
+
+def test_a_whole_process_on_a_cpu_is_not_held_against_an_estimate_of_tensors():
+    made = run(arm("tuned-ddp", 1500, details=REPLICAS), threads=1, projection=projected(interleaved=1.6))
+    assert advice(made)[1] == "The fullest device holds 1.00 GiB with one device, 1.00 GiB with data parallelism."
 
 
 def test_a_model_too_large_for_one_device_gets_the_way_that_ran():
     large = arm("single-tuned", role="peer", status="oom", reason="out of memory", samples=[])
-    made = receipt(large, arm("tuned", details=STAGED), family="pipeline", config=CONFIG)
-    assert advice(made)[0].startswith("Use a pipeline: one device ran out of memory")
+    others = stopped("single", "unsupported", "peer"), arm("tuned", details=STAGED), stopped("ddp", "oom", "peer")
+    (choice,) = advice(made_of(large, *others))
+    assert choice.startswith("Use a pipeline: one device ran out of memory")
+    assert choice.endswith("; ddp ran out of memory.")
 
 
 def test_the_causes_add_up_to_what_is_missing_from_the_ideal():
