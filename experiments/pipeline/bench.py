@@ -116,6 +116,11 @@ class PipelineBench(TrainingBench):
 
     def _project(self, run: Run, arm: Arm, report: Report) -> None:
         """In a launch of its own, now that the arms have given their memory back and their layouts are known."""
+        try:
+            self._spec()
+        except Unsupported as error:
+            arm.details["no_projection"] = str(error)
+            return
         size = PipelineDetails.of(arm).micro_batch or self.config.workload.batch_size
         tokens = max(round(statistics.fmean((one.tokens or 0) / (one.steps or 1) for one in arm.samples)), 1)
         seconds, layouts = tokens / stats.rate(arm.samples), list(checks_of(arm, run.receipt))
@@ -157,15 +162,22 @@ class PipelineBench(TrainingBench):
 
     def _require(self, name: str, micro_batch: int | None) -> None:
         """Raises Unsupported, before any process starts, for an arm that cannot run."""
-        if self.config.arm[name].data_parallel:  # these take any model
-            return require_room(self.config, self._seats[0])
-        arm, spec = self.config.arm[name], ModelSpec.from_config(self.description)
-        spec.check_length(self.config.workload.seq_len)
+        arm = self.config.arm[name]
         if arm.staged:
             sized = arm.model_copy(update={"micro_batch": micro_batch}) if micro_batch else arm
-            self.config.layouts(sized, spec.layers, self.timed(name))
+            self.config.layouts(sized, self._spec().layers, self.timed(name))
+        elif not arm.takes_any_model:
+            self._spec()
         if arm.engine != "single":
             require_room(self.config, self._seats[0])
+
+    def _spec(self) -> ModelSpec:
+        """Raises Unsupported for a workload that stages cannot train, and that is therefore not projected either."""
+        if self.config.adapter:
+            raise Unsupported("stages train every weight, and this workload trains an adapter")
+        spec = ModelSpec.from_config(self.description)
+        spec.check_length(self.config.workload.seq_len)
+        return spec
 
     def _launch(
         self,

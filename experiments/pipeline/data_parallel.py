@@ -43,8 +43,9 @@ class Shares(TorchTrainer):
 def build_data_parallel(job: Job, plain: StepOptions) -> tuple[Trainer, list[str]]:
     """The arm's trainer and its features. `plain` has its precision, micro-batch and checkpointing."""
     if job.arm.engine == "sharded":
-        step = _tuned(job, plain)
-        return Shares(step), step.options.features() + step.omissions()
+        step = tuned(job, plain, dist.group.WORLD)
+        assert isinstance(step, DataParallelStep)
+        return Shares(step), step.features()
     options = replace(plain, compile=job.device.type == "cuda" if job.arm.compile is None else job.arm.compile)
     peer: Any
     if job.arm.engine == "ddp":
@@ -54,19 +55,19 @@ def build_data_parallel(job: Job, plain: StepOptions) -> tuple[Trainer, list[str
     else:
         from .zero import Zero2 as peer
     trainer = peer(job, options)
-    return trainer, (options if trainer.replica.compact else replace(options, model="transformers")).features()
+    options = options if trainer.replica.compact else replace(options, model="transformers")
+    return trainer, options.features() + trainer.features
 
 
-def _tuned(job: Job, plain: StepOptions) -> DataParallelStep:
+def tuned(job: Job, plain: StepOptions, group: dist.ProcessGroup | None = None) -> TrainStep:
+    """The native family's tuned step, for any model, on one device or on a rank's share of the batch."""
     arm, workload = job.arm, job.config.workload
-    shape = -(-workload.batch_size // dist.get_world_size()), workload.seq_len
-    stated: dict[str, Any] = {"precision": plain.precision, "checkpoint": plain.checkpoint}
-    if job.device.type == "cpu":  # as for `single-tuned`, and so that every rank runs what the receipt names
+    shape = -(-workload.batch_size // (group.size() if group else 1)), workload.seq_len
+    stated: dict[str, Any] = {"precision": plain.precision, "checkpoint": plain.checkpoint, "offload": False}
+    if job.device.type == "cpu":  # so that one device and every rank run the same, which the receipt names
         stated["compile"] = False
     if plain.micro_batch and plain.micro_batch < shape[0]:
         stated["micro_batch"] = plain.micro_batch
     stated |= {name: value for name in ("graph", "compile") if (value := getattr(arm, name)) is not None}
     tuner = Tuner(*job.sources(plain.precision), job.device, shape, workload.documents == "isolated", stated)
-    step = tuner.step(TrainStep, job.adamw, dist.group.WORLD)
-    assert isinstance(step, DataParallelStep)
-    return step
+    return tuner.step(TrainStep, job.adamw, group)

@@ -99,4 +99,6 @@ class Projector:
         passes = -(-planner.sequences // (devices * size))
         held = replica_bytes(layers, costs, devices if self.sharded else 1)
         row = {"devices": devices, "schedule": DATA_PARALLEL, "micro_batch": size, "memory_bytes": [held] * devices}
-        return row | {"step_seconds": data_parallel_seconds(layers, devices, passes, costs, planner.link, self.sharded)}
+        bf16 = self.watch.options(size).low_precision
+        seconds = data_parallel_seconds(layers, devices, passes, costs, planner.link, self.sharded, bf16)
+        return row | {"step_seconds": seconds}

@@ -14,7 +14,7 @@ from ...optim.errors import Unsupported
 from ...optim.layers import Ops
 from ...optim.model import Llama
 from ...optim.native import support
-from ...optim.native.general.probe import Probe, blocks_of
+from ...optim.native.general.probe import Probe, blocks_of, trying
 from ...optim.native.loss import cross_entropy
 from ...optim.native.networks import CompactModel, Pick, named_parameters
 from ...optim.native.options import StepOptions
@@ -32,6 +32,8 @@ class Replica(nn.Module):
         super().__init__()
         support.require(options, job.device)
         self._attention: Attention | None = None
+        self.unused: set[Tensor] = set()
+        """Trained weights that a pass may give no gradient, such as a vision tower's or a single expert's."""
         try:
             spec = job.spec
         except Unsupported:
@@ -46,6 +48,9 @@ class Replica(nn.Module):
         self.blocks, self._probe = blocks_of(self.model), Probe(self.model, support.dtype_of(options.precision))
         if job.config.workload.documents == "isolated":
             self._probe.require_packing()
+        with trying(self.model, "two tokens"):
+            self._probe.logits(ids=self._probe.ids((1, 2))).sum().backward()
+            self.unused = {p for p in self.model.parameters() if p.requires_grad and p.grad is None}
         if options.checkpoint:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self._loss = torch.compile(cross_entropy) if options.compile else cross_entropy
@@ -86,6 +91,8 @@ class Replicated(TorchTrainer):
         assert options.micro_batch is not None
         self.device, self._micro_batch, self._compiles = job.device, options.micro_batch, options.compile
         self.replica = Replica(job, options)
+        self.features: list[str] = []
+        """The library's switches that depend on the workload."""
 
     @abstractmethod
     def _pass(self, micro: MicroBatch, last: bool) -> Tensor:

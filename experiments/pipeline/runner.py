@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from ...optim.errors import Unsupported
 from ...optim.native import support
 from ...optim.native.options import Precision, StepOptions
 from ...optim.native.step import TrainStep
@@ -20,7 +21,7 @@ from ...optim.race import wall_seconds
 from ...optim.trainer import Trainer
 from ..worker.job import Job, Subject
 from ..worker.meters import meter_for
-from .data_parallel import Shares, build_data_parallel
+from .data_parallel import Shares, build_data_parallel, tuned
 from .explain import explain, explain_shares
 from .group import Group, RankMeter, take_seat
 from .placement import Seat
@@ -87,14 +88,24 @@ def step_options(job: Job) -> StepOptions:
     else:
         precision = config.pipeline.precision
     options = replace(PLAIN, precision=precision)
-    if arm.kernels and not arm.data_parallel:  # which tunes for itself, and for any model
+    if arm.kernels and not _tunes_itself(job):
         best = tuned_stage_options if arm.staged else tuned_options
         packed = config.workload.documents == "isolated"
         options = best(job.spec, job.device, shape := (size, config.workload.seq_len), precision, packed)
         if not arm.staged and (job.device.type, precision) == ("cpu", "fp32"):
             options = replace(options, kernels=(*options.kernels, *cpu_kernels(job.spec, shape)))
-    graph = options.graph if arm.graph is None or arm.data_parallel else arm.graph
+    graph = options.graph if arm.graph is None or _tunes_itself(job) else arm.graph
     return replace(options, micro_batch=size, graph=graph, checkpoint=bool(arm.checkpoint))
+
+
+def _tunes_itself(job: Job) -> bool:
+    """As a data-parallel arm does, and a tuned one on one device for a workload beyond the compact model."""
+    if job.arm.engine == "single" and job.arm.kernels:
+        try:
+            _ = job.spec
+        except Unsupported:
+            return True
+    return job.arm.data_parallel
 
 
 def _stage_options(job: Job) -> Callable[[int], StepOptions]:
@@ -113,10 +124,17 @@ def _settings(job: Job) -> tuple[PipelineConfig, PipelineArm]:
 
 
 def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject:
-    step, meter = TrainStep.from_weights(job.spec, job.weights, options, job.adamw, job.device), meter_for(job.device)
-    if not (outlook := seat.outlook):
-        return Subject(step, options.precision, meter, options.features(), details=lambda: facts)
     config, arm = _settings(job)
+    if (options.micro_batch or 0) >= config.workload.batch_size:  # only a step of one pass keeps gradients in bf16
+        options = replace(options, micro_batch=None)
+    if _tunes_itself(job):
+        step = tuned(job, options)
+    else:
+        step = TrainStep.from_weights(job.spec, job.weights, options, job.adamw, job.device)
+    meter = meter_for(job.device)
+    if not (outlook := seat.outlook):
+        features = step.options.features() + step.omissions()
+        return Subject(step, options.precision, meter, features, details=lambda: facts)
     group = None
     call: Callable[[], AbstractContextManager[None]] = nullcontext
     if outlook.together:

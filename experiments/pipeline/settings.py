@@ -40,6 +40,11 @@ class PipelineArm(TrainingArm):
     def staged(self) -> bool:
         return self.engine in ("torch", "deepspeed")
 
+    @property
+    def takes_any_model(self) -> bool:
+        """Or an adapter. The other arms train every weight of the compact model."""
+        return self.data_parallel or (self.engine == "single" and bool(self.kernels))
+
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
         hooked = self.engine in ("ddp", "fsdp2", "zero2")
@@ -85,7 +90,7 @@ class PipelineConfig(TrainingConfig[PipelineArm]):
             fix = f"such as workload.batch_size={-(-batch_size // count) * count}"
             raise ValueError(f"{count} micro-batches need a batch size that is a multiple of {count}, {fix}")
         for name, arm in self.arm.items():
-            if self.adapter and name in self.arms and not arm.data_parallel:
+            if self.adapter and name in self.arms and not arm.takes_any_model:
                 raise ValueError(f"{name} trains every weight; an adapter goes with experiment=native or data-parallel")
             if arm.staged and isinstance(arm.micro_batch, int) and batch_size % arm.micro_batch:
                 raise ValueError(f"arm.{name}.micro_batch must divide workload.batch_size {batch_size}")

@@ -18,13 +18,25 @@ from ..worker.job import Job
 from .replica import Replicated
 
 
+def _pass_over_unused(adamw: torch.optim.Optimizer, *_: object) -> None:
+    """The engine gives zeros for a missing gradient, with which AdamW would decay a weight that it should leave."""
+    for shard in (shard for group in adamw.param_groups if group.get("unused") for shard in group["params"]):
+        if shard.grad is not None and not shard.grad.any():
+            shard.grad = None
+
+
 class Zero2(Replicated):
     def __init__(self, job: Job, options: StepOptions) -> None:
         super().__init__(job, options)
         deepspeed, settings = import_deepspeed(), job.adamw
         deepspeed.init_distributed(dist.get_backend())
-        groups = [group for group in decay_groups(self.replica, settings) if group["params"]]
+        unused = self.replica.unused
+        groups = decay_groups(self.replica, settings, {*self.replica.parameters()} - unused)
+        groups += [group | {"unused": True} for group in decay_groups(self.replica, settings, unused)]
+        groups = [group for group in groups if group["params"]]
         self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
+        if unused:
+            self._adamw.register_step_pre_hook(_pass_over_unused)
         config = {
             "train_micro_batch_size_per_gpu": options.micro_batch,
             "gradient_clipping": settings.clip_norm if settings.clip_norm < math.inf else 0.0,
@@ -46,7 +58,7 @@ class Zero2(Replicated):
 
     def gradients(self, batch: Batch) -> dict[str, Tensor]:
         self._backward(batch)
-        gradients = self._whole(self._utils.safe_get_full_grad)
+        gradients = self._whole(self._gradient)
         with patch.object(self._adamw, "step"):  # only the engine's own step drops its gradients
             self._engine.step()
         return gradients
@@ -68,6 +80,10 @@ class Zero2(Replicated):
         for state in self._adamw.state.values():
             for tensor in state.values():
                 tensor.zero_()
+
+    def _gradient(self, parameter: Tensor) -> Tensor | None:
+        whole = self._utils.safe_get_full_grad(parameter)
+        return None if whole is not None and parameter in self.replica.unused and not whole.any() else whole
 
     def _pass(self, micro: MicroBatch | None, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)

@@ -168,6 +168,7 @@ def test_data_parallelism_pays_for_the_reduction_that_outlasts_the_backward_pass
     assert data_parallel_seconds(2, 2, 2, sizes, link, sharded=False) == 12 + (20 - 4) + 1
     assert data_parallel_seconds(2, 2, 2, sizes, link, sharded=True) == 12 + (10 - 4) + 0.5 + 10
     assert data_parallel_seconds(2, 2, 2, sizes, replace(link, on_cores=True), sharded=False) == 12 + 20 + 1
+    assert data_parallel_seconds(2, 2, 2, sizes, link, sharded=False, bf16=True) == 12 + (10 - 4) + 1
     in_bf16 = replace(sizes, state_bytes=18)  # the layers' 40 parameters then travel as 80 bytes
     assert data_parallel_seconds(2, 2, 2, in_bf16, link, sharded=True) == 12 + (10 - 4) + 0.5 + 6
     assert data_parallel_seconds(2, 2, 1, in_bf16, link, sharded=True) == 6 + (6 - 4) + 0.5 + 6

@@ -16,10 +16,17 @@ from support import only_receipt, user_environment
 from tracking.test_trackers import records
 
 from gpu_receipts.experiments.cli import main
+from gpu_receipts.experiments.families import compose
 from gpu_receipts.experiments.harness import processes
 from gpu_receipts.experiments.machine.cores import cores
+from gpu_receipts.experiments.pipeline import runner
+from gpu_receipts.experiments.pipeline.bench import PipelineBench
+from gpu_receipts.experiments.pipeline.placement import SEAT_VARIABLE, Seat
+from gpu_receipts.experiments.worker.initial import write_weights
+from gpu_receipts.experiments.worker.job import Job
 from gpu_receipts.optim.pipeline.planning.tune import winner
 from gpu_receipts.receipts.families.pipeline_details import PipelineDetails
+from gpu_receipts.receipts.schema import Arm
 from gpu_receipts.receipts.verify import load
 
 pytestmark = pytest.mark.skipif(len(cores()) < 2, reason="two ranks need a core each")
@@ -37,6 +44,13 @@ SMALL = (
     *("workload.batch_size=8", "workload.seq_len=16", "pipeline.micro_batches=4", "pipeline.cores_per_rank=1"),
 )
 SHALLOW = "model.shape.num_hidden_layers=2"  # most of a small run's time goes to one collective for each tensor
+TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+MULTIMODAL = {
+    "model_type": "gemma3",
+    "mm_tokens_per_image": 4,
+    "text_config": TOWER | {"vocab_size": 300, "num_key_value_heads": 2, "head_dim": 16},
+    "vision_config": TOWER | {"image_size": 16, "patch_size": 4, "vision_use_head": False},
+}
 FAULTS = {
     "raises": ["rank 1: ZeroDivisionError"],
     "exits": ["rank 1 exited with status 7"],
@@ -147,28 +161,64 @@ def test_projections_are_marked_and_checked_against_the_arms_that_ran(ablation):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
-def test_zero2_in_bf16_starts_from_the_fp32_weights(run):
-    status, folder = run("arms=[zero2]", SHALLOW, "pipeline.precision=bf16", "++arm.zero2.micro_batch=4")
-    assert (status, arms_of(folder / "runs")[1]["zero2"].reason) == (0, None)
+def test_in_bf16_zero2_starts_from_the_fp32_weights_and_ddp_sends_bf16(run):
+    sizes = "++arm.zero2.micro_batch=4", "++arm.ddp.micro_batch=2"
+    status, folder = run("arms=[ddp,zero2]", SHALLOW, "pipeline.precision=bf16", *sizes)
+    arms = arms_of(folder / "runs")[1]
+    assert (status, [arm.reason for arm in arms.values()]) == (0, [None, None])
+    assert "comm_hook=bf16" in arms["ddp"].features and "find_unused_parameters=true" not in arms["ddp"].features
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-def test_every_form_of_data_parallelism_has_parity(run, adapter):
+def test_every_form_of_data_parallelism_has_parity(run, adapter, tmp_path):
+    """The adapter is also on a vision tower, which text never reaches. `ablation` has `ddp` without one."""
     for package in ("deepspeed", "peft"):
         if not find_spec(package):
             pytest.skip(f"needs {package}")
-    sizes = (
-        f"++arm.{name}.micro_batch={size}" for name, size in {"ddp": 4, "tuned-ddp": 4, "fsdp2": 2, "zero2": 2}.items()
-    )
-    status, folder = run("experiment=data-parallel", f"adapter={adapter}", SHALLOW, *sizes)
+    sizes, model = {"tuned-ddp": 4, "fsdp2": 2, "zero2": 2}, [SHALLOW]
+    if adapter == "lora":
+        (tmp_path / "config.json").write_text(json.dumps(MULTIMODAL))
+        sizes["ddp"], model = 4, [f"model.source={tmp_path}", "model.shape=null", "adapter.targets=[q_proj,up_proj]"]
+    stated = f"arms=[{','.join(sizes)}]", *(f"++arm.{name}.micro_batch={size}" for name, size in sizes.items())
+    status, folder = run("experiment=data-parallel", f"adapter={adapter}", *model, *stated)
     _, arms = arms_of(folder / "runs")
-    assert {name: (arm.status, arm.reason) for name, arm in arms.items()} == dict.fromkeys(arms, ("ok", None))
-    assert (status, len(arms)) == (0, 4) and "model=compact" in arms["tuned-ddp"].features
+    assert {name: (arm.status, arm.reason) for name, arm in arms.items()} == dict.fromkeys(sizes, ("ok", None))
+    assert status == 0 and ("model=compact" in arms["tuned-ddp"].features) == (adapter == "none")
+    assert adapter == "none" or "find_unused_parameters=true" in arms["ddp"].features
     assert {event[1] for event in arms["tuned-ddp"].details["timeline"]["events"]} == {
         "backward",
         "optimizer",
         "transfer",
     }
+
+
+@pytest.mark.parametrize(
+    ("workload", "feature", "projected"),
+    [
+        ([], "model=compact", True),
+        (["adapter=lora"], "model=compact", False),
+        (["model.source=.", "model.shape=null"], "loss=chunked", False),
+    ],
+)
+def test_one_tuned_device_takes_any_workload_and_a_whole_batch_in_one_pass(
+    workload, feature, projected, tmp_path, monkeypatch
+):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(json.dumps(MULTIMODAL))
+    config = compose([*SMALL, "experiment=data-parallel", SHALLOW, *workload, "++arm.single-tuned.micro_batch=8"])
+    bench, job = PipelineBench(config), Job(config, "single-tuned", config.arm["single-tuned"], tmp_path)
+    bench._require(job.name, None)
+    bench.write_inputs(tmp_path)
+    write_weights(job)
+    seat = Seat(rank=0, ranks=2, machines=1, host="", gpu=None, cores=[], shared=False)
+    monkeypatch.setenv(SEAT_VARIABLE, seat.model_dump_json())
+    subject = runner.build(job)
+    assert subject.trainer.step(job.batch(0), 1e-3).isfinite() and job.name in config.arms
+    assert feature in subject.features and subject.trainer.options.micro_batch is None
+    if not projected:
+        bench._project(None, row := Arm(name=job.name, role="peer", status="ok"), None)
+        assert row.details.keys() == {"no_projection"}
 
 
 @pytest.fixture(scope="module")

@@ -56,11 +56,14 @@ def step_seconds(plan: Plan, micro_batches: int, costs: Costs, link: Link) -> fl
     return max(free) + tied + 2 * link.latency_s + update
 
 
-def data_parallel_seconds(layers: int, ranks: int, passes: float, costs: Costs, link: Link, sharded: bool) -> float:
+def data_parallel_seconds(
+    layers: int, ranks: int, passes: float, costs: Costs, link: Link, sharded: bool, bf16: bool = False
+) -> float:
     """By FORMULA, where each rank takes `passes` micro-batches. The embedding's gradient is the last to be ready."""
     whole, share = costs.whole(layers), 0.5 if sharded else 1.0  # an all-reduce is a reduce-scatter and an all-gather
 
     def seconds(parameters: float, in_bf16: float = 0.0) -> float:
+        in_bf16 = parameters if bf16 and not sharded else in_bf16  # DDP's hook sends every gradient so
         return share * link.reduce_seconds(4 * parameters - 2 * in_bf16, ranks)
 
     # The tuned step sends in bf16 all weights but the embedding, and the layers' gradients if one pass made them.
