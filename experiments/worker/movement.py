@@ -70,10 +70,18 @@ class Watched:
             movement.tensors[name] = finite if len(finite) == len(sizes) else None
         return movement
 
+    def sizes(self, gradients: Mapping[str, Tensor]) -> Sample:
+        """The absolute gradients of the watched weights. A missing one is zero."""
+        found = self._entries(gradients)
+        return {name: found[name].abs() if name in found else torch.zeros(()) for name in self.weights}
+
     def _sample(self) -> Sample:
         self._trainer.synchronize()
+        return self._entries(self._trainer.weights())
+
+    def _entries(self, tensors: Mapping[str, Tensor]) -> Sample:
         sample = {}
-        for name, weight in self._trainer.weights().items():
+        for name, weight in tensors.items():
             stride = max(weight.numel() // SAMPLED, 1)
             while math.gcd(stride, weight.numel()) > 1:  # or it would keep to a few columns
                 stride += 1

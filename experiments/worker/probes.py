@@ -21,6 +21,7 @@ LR = 2.0**-14
 # A loss divided by this many targets has a gradient that no precision's noise can be seen in.
 HUGE_COUNT = 2**44
 PRELOAD = 4  # times the first gradient's root mean square
+OUTGROWN = 1.5  # times the gradient that filled a second moment. Up to here Adam's curvature stays under 30%
 
 
 def probe_step(job: Job, trainer: Trainer, first: Evidence) -> StepProbe:
@@ -125,13 +126,18 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
         watched.apply(gradients, 0.0, sign)
     losses.append(float(trainer.step(batch, 2 * LR)))
     first, first_echo = update(2 * LR), echo()
+    filled = watched.sizes(gradients)
     gradients.clear()
     gradients, before = watched.gradients(loud), watched.weights
     trainer.step(loud, LR)
     second = update(LR)
     unmoved = [name for name, weight in watched.weights.items() if name != MARKS and weight.equal(before[name])]
     second_echo, undone, redone = echo(), applied(-1), applied(1)
-    # That left a gradient behind, of which a step that coasts must show nothing.
+    # Where the gradient has outgrown the second moments, as when a token changes experts, the two cannot be compared.
+    from_step = added(second, first_echo)
+    outgrown = each(lambda now, then: now > OUTGROWN * then, watched.sizes(gradients), filled)
+    from_apply = each(torch.where, outgrown, from_step, added(redone, undone))
+    # `redone` left a gradient behind, of which a step that coasts must show nothing.
     faint_loss = float(trainer.step(replace(loud, target_count=HUGE_COUNT), LR))
     coasting, last_echo = update(LR), echo()
 
@@ -151,7 +157,7 @@ def probe_after(job: Job, trainer: Trainer, step: int) -> After:
         losses=list(map(number, losses)),
         still=still,
         rate=Movement(tensors=rate.tensors),
-        gradient=watched.compare(added(redone, undone), added(second, first_echo), LR),
+        gradient=watched.compare(from_apply, from_step, LR),
         coasting=Movement(tensors=watched.compare(between, coasting, LR).tensors),
         coasted=abs(faint_loss) < 1e-5 * abs(losses[0]),
         decay=_extra_decay(watched, between, coasting),

@@ -61,3 +61,20 @@ def test_an_honest_arm_passes_where_a_small_move_changes_the_gradient(small):
 
     parity = examine(job, subject, judge, steps=1)
     assert (parity.failures, len(parity.after)) == ([], 1)
+
+
+def test_an_honest_arm_passes_where_a_resting_expert_wakes_in_the_last_check(small):
+    job, result = small
+    subject = faulty_arms.build(job, None, "fp32")
+    trainer, asked = subject.trainer, []
+    gradients = trainer.gradients
+
+    def judge(found):
+        if not found.after:  # no gradient until the probe has filled the moments and asks for it again
+            trainer.reset(job.weights)
+            trainer.gradients = lambda batch: asked.append(batch) or gradients(batch)
+            trainer.model.model.layers[0].mlp.up_proj.weight.register_hook(lambda x: x * (len(asked) > 1))
+        return judged(found, job, result, "fp32")
+
+    parity = examine(job, subject, judge, steps=1)
+    assert (parity.failures, len(asked)) == ([], 2)
