@@ -56,6 +56,10 @@ class Matrix(nn.Module):
         """The weight on the device that computes with it, where products gather its gradient."""
         return self.weight
 
+    def place_for_gradient(self) -> Tensor:
+        """Where a product may write a new gradient of `near`."""
+        return torch.empty_like(self.weight) if self.slot is None else self.slot
+
     def settle(self) -> None:
         """Is called once a backward pass has added its last product to that gradient."""
 

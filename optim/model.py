@@ -1,6 +1,7 @@
 """A compact Llama-like model with merged projections, buildable as any range of layers."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -136,6 +137,8 @@ class Llama(nn.Module):
             self.head = self.embedding if spec.tied and self.first else Matrix(spec.hidden, spec.vocab)
         self.before_block: Callable[[nn.Module, Tensor], None] | None = None
         """Is called with each block and the stream that enters it, outside any compiled or recomputed code."""
+        self.keeping_inputs: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Is entered around each recomputed block, and may put what that saves elsewhere."""
         self.prefix = ""
         """Where the model that `named` speaks of has a wrapper, as with PEFT, the name that it has in there."""
         self._tables: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
@@ -162,7 +165,8 @@ class Llama(nn.Module):
                 self.before_block(block, stream)
             inputs = stream, branch, *kinds[kind]
             if self.recompute and layer < self.layers.stop - self.kept_layers:
-                stream, branch = checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
+                with self.keeping_inputs():
+                    stream, branch = checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream, branch = block(*inputs)
         if self.last:

@@ -28,6 +28,7 @@ KEPT = {
 ROOMY_CHUNK_BYTES = 5 * 2**29  # the most that our fused loss takes, on a card of 80 GB
 LOGIT_CHUNK_BYTES = 2**28
 OFFLOAD_PIECE, OFFLOAD_STREAMS = 2**22, 3  # one stream copies up while another computes and a third copies down
+PARKING_LAYERS = 3  # whose inputs are on the device, or on their way, where offloading keeps those on the host
 NF4_BYTES = 0.516  # a weight's four bits, and its share of the scales
 CONTEXT_BYTES = 0.4 * 2**30  # of a GPU's memory, which its driver takes for each process
 SAVINGS = "micro_batch", "checkpoint", "kept_layers", "offload"
@@ -57,18 +58,15 @@ class Memory:
 
     def activations(self, options: StepOptions, way: str | None = None) -> float:
         """`way` is a key of KEPT, for code that the options do not describe."""
-        sizes, (batch, length), chunked = self.sizes, self.shape, options.loss != "full"
+        sizes, length, chunked = self.sizes, self.shape[1], options.loss != "full"
         per_width, per_logit = KEPT[way or _way(options)]
-        token, tokens = per_width * sizes.widths, min(options.micro_batch or batch, batch) * length
+        token, tokens = per_width * sizes.widths, self._tokens(options)
         if self.on_gpu and _width(options) == 4 and options.model != "compact":
             token += 4 * sizes.layers * sizes.grouped_heads * length  # for grouped heads, every score is stored
-        if (
-            options.checkpoint
-        ):  # the compact model keeps the branch beside the stream, and a 16-bit base a stream of that
-            inputs = 4 + _width(options) if options.model == "compact" else _width(options) if sizes.adapter else 4
-            inputs *= way != "unsloth"  # which keeps them on the host
+        if options.checkpoint:
             kept = min(options.kept_layers, sizes.layers)
-            token = inputs * sizes.hidden * (sizes.layers - kept) + (max(kept, 1) + 1) * token / sizes.layers
+            near = 0 if way == "unsloth" else PARKING_LAYERS if self._masters_leave(options) else sizes.layers
+            token = self._inputs(options) * min(sizes.layers - kept, near) + (max(kept, 1) + 1) * token / sizes.layers
         if not chunked:
             return tokens * (token + per_logit * sizes.vocab)
         roomy = 0 if self.capped else 2 * min(tokens, 8192) * sizes.vocab
@@ -76,7 +74,10 @@ class Memory:
 
     def on_host(self, options: StepOptions) -> int:
         """What `offload` keeps there."""
-        return options.offload * (16 if self._masters_leave(options) else 8) * self.sizes.trained
+        if not self._masters_leave(options):
+            return options.offload * 8 * self.sizes.trained
+        recomputed = options.checkpoint * (self.sizes.layers - options.kept_layers)
+        return 16 * self.sizes.trained + recomputed * self._inputs(options) * self._tokens(options)
 
     def peak(self, options: StepOptions, way: str | None = None) -> float:
         sizes, width, activations = self.sizes, _width(options), self.activations(options, way)
@@ -124,6 +125,15 @@ class Memory:
         pass_tokens = OFFLOAD_PASS_TOKENS if options.offload else NF4_PASS_TOKENS if self.nf4 else PASS_TOKENS
         forward = 1 / 2 if sizes.adapter else 1 / 3  # a frozen weight has no gradient's product
         return options.offload, recomputed * forward + pass_tokens / ((options.micro_batch or batch) * length)
+
+    def _tokens(self, options: StepOptions) -> int:
+        """In one pass."""
+        return min(options.micro_batch or self.shape[0], self.shape[0]) * self.shape[1]
+
+    def _inputs(self, options: StepOptions) -> int:
+        """A token's bytes at a recomputed layer: the compact model's stream and branch, or a 16-bit base's stream."""
+        width = _width(options)
+        return self.sizes.hidden * (4 + width if options.model == "compact" else width if self.sizes.adapter else 4)
 
     def _masters_leave(self, options: StepOptions) -> bool:
         return options.offload and options.model == "compact" and not self.sizes.adapter

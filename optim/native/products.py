@@ -1,6 +1,5 @@
 """Matrix products whose weight gradient goes straight into its place: no cast, no copy, no separate sum."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers import Matrix
-
-# How many weight gradients may be in flight on the second stream. Each keeps its operands alive.
-IN_FLIGHT = 4
+from .aside import Aside
 
 
 class Operand(NamedTuple):
@@ -46,7 +43,7 @@ def gradient_of(matrix: Matrix) -> tuple[Tensor, bool]:
     weight, dtype = matrix.near, matrix.weight.dtype
     fresh = weight.grad is None
     if weight.grad is None:
-        weight.grad = torch.empty_like(weight, dtype=dtype) if matrix.slot is None else matrix.slot
+        weight.grad = matrix.place_for_gradient()
     elif weight.grad.dtype != dtype:
         weight.grad = weight.grad.to(dtype)
     return weight.grad, fresh
@@ -90,8 +87,7 @@ class Products:
 
     def __init__(self, fp8: bool = False, overlap: bool = False) -> None:
         self.fp8 = fp8
-        self._stream = torch.cuda.Stream() if overlap else None
-        self._in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
+        self._aside = Aside(overlap)
 
     def multiply(self, a: Operand, b: Operand, bias: Tensor | None = None, room: Tensor | None = None) -> Tensor:
         return multiply(a, b, bias, room)
@@ -159,19 +155,8 @@ class Products:
 
         self._aside(add)
 
-    def _aside(self, work: Callable[[], None]) -> None:
-        if self._stream is None:
-            return work()
-        self.join(IN_FLIGHT - 1)
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()
-        # `work` holds its operands, which the allocator would hand to the main stream as soon as they were dropped.
-        self._in_flight.append((self._stream.record_event(), work))
-
     def join(self, keep: int = 0) -> None:
-        while len(self._in_flight) > keep:
-            torch.cuda.current_stream().wait_event(self._in_flight.popleft()[0])
+        self._aside.join(keep)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _Linear.apply(x, matrix, self)

@@ -1,6 +1,9 @@
 """Offload is exact AdamW, and `tuned` gives up no more than a GPU's memory calls for."""
 
+import itertools
+import weakref
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,9 +14,10 @@ from support import relative_error, worst_error
 
 from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, Unsupported, tuned_step
-from gpu_receipts.optim.native import offload, products, support
+from gpu_receipts.optim.native import products, support
 from gpu_receipts.optim.native.fitting import graph_fits
-from gpu_receipts.optim.native.memory import HEADROOM, Memory, like_tuned
+from gpu_receipts.optim.native.memory import HEADROOM, PARKING_LAYERS, Memory, like_tuned
+from gpu_receipts.optim.native.offload import OffloadedAdamW, matrices
 from gpu_receipts.optim.native.step import indexed
 from gpu_receipts.optim.native.tuner import Tuner
 from gpu_receipts.optim.race import caching, remembering
@@ -21,6 +25,7 @@ from gpu_receipts.optim.sizes import Sizes
 
 GIB = 2**30
 DIRECT = replace(COMPACT, kernels=("accumulate",), loss="chunked", offload=True)
+MIXED = "accumulate", "overlap", "norm", "swiglu", "lean"
 ONE_B_SPEC = ModelSpec(128256, 2048, 8192, 16, 32, 8, 64)
 ONE_B = Sizes.of_spec(ONE_B_SPEC)
 LORA_ONE_B = replace(ONE_B, trained=11 * 10**6, adapter=True)
@@ -31,7 +36,9 @@ LORA_THREE_B = replace(Sizes.of_spec(ModelSpec(128256, 3072, 8192, 28, 24, 8, 12
 def anywhere(monkeypatch):
     """On a CPU the pieces go nowhere, and the arithmetic and its order are the same."""
     monkeypatch.setattr(support, "require_cuda", lambda what, device: None)
-    monkeypatch.setattr(offload, "OFFLOAD_PIECE", 1000)
+    monkeypatch.setattr(matrices, "OFFLOAD_PIECE", 1000)
+    ready = itertools.cycle([True, False, False])  # the link is busy two times in three, so the host takes a share
+    monkeypatch.setattr(torch.get_device_module(DEVICE).Event, "query", lambda event: next(ready))
 
 
 @pytest.mark.parametrize(
@@ -71,19 +78,60 @@ def test_given_gradients_go_to_the_host_memory_that_the_step_has_already(anywher
     assert (matrix := step.network.module.embedding).weight.grad is matrix.gradient
 
 
-def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(anywhere):
-    step, resident = (step_of(replace(DIRECT, precision="bf16", offload=away)) for away in (True, False))
+@pytest.mark.parametrize(
+    "options",
+    [
+        DIRECT,
+        replace(DIRECT, micro_batch=1, checkpoint=True),
+        pytest.param(replace(DIRECT, checkpoint=True, residual="mixed", kernels=MIXED, precision="bf16"), marks=gpu),
+    ],
+    ids=str,
+)
+def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(options, anywhere):
+    step, resident = (step_of(replace(options, precision="bf16", offload=away)) for away in (True, False))
+    first, rounded = next(batches()), {name: x.bfloat16() for name, x in resident.weights().items()}
+    for trainer in (step, resident):  # an offloaded embedding is looked up in its copy
+        trainer.reset(rounded)
+    assert worst_error(step.gradients(first), resident.gradients(first)) < 2**-8  # a rounding to bf16, at most
     assert relative_error(train(step, batches()), train(resident, batches())) < 2e-3
-    weights, matrix = step.weights(), step.network.module.embedding
-    assert (weights["model.embed_tokens.weight"].dtype, matrix.weight.device.type) == (torch.float32, "cpu")
-    assert torch.equal(matrix.near.cpu(), matrix.weight.bfloat16())
+    assert {(x.dtype, x.device.type) for x in step.weights().values() if x.ndim == 2} == {(torch.float32, "cpu")}
+    for matrix in (module for module in step.network.module.modules() if isinstance(module, matrices.Offloaded)):
+        assert torch.equal(matrix.near.cpu(), matrix.weight.bfloat16())
+
+
+def test_it_does_not_matter_which_pieces_the_host_updates(anywhere, monkeypatch):
+    def trained(link_is_free):
+        monkeypatch.setattr(torch.get_device_module(DEVICE).Event, "query", lambda event: link_is_free)
+        step, on_the_host = step_of(DIRECT, AdamWSettings(max_grad_norm=0.1)), OffloadedAdamW._on_the_host
+        with patch.object(OffloadedAdamW, "_on_the_host", autospec=True, side_effect=on_the_host) as host:
+            train(step, batches(), 2)
+        assert host.called != link_is_free
+        return step.state_dict()
+
+    by_the_device, by_the_host = trained(True), trained(False)
+    for part in ("weights", "exp_avg", "exp_avg_sq"):
+        assert worst_error(by_the_host[part], by_the_device[part]) < 1e-4
+
+
+def test_the_inputs_of_recomputed_blocks_leave_the_device_until_the_backward_pass(anywhere):
+    def held(offload):
+        model = step_of(replace(DIRECT, checkpoint=True, offload=offload), num_hidden_layers=6).network.module
+        streams = []
+        model.before_block = lambda block, stream: streams.append(weakref.ref(stream.untyped_storage()))
+        hidden = model(torch.zeros(1, 8, dtype=torch.int64, device=DEVICE))
+        count = sum(stream() is not None for stream in streams)
+        hidden.sum().backward()
+        assert not any(stream() for stream in streams)
+        return count
+
+    assert held(True) <= PARKING_LAYERS < held(False)
 
 
 @pytest.mark.parametrize(
     ("sizes", "nf4", "gib", "stated", "expected"),
     [
         (ONE_B, False, 80, {}, {}),
-        (ONE_B, False, 6, {}, {"micro_batch": 2, "checkpoint": True, "kept_layers": 3, "offload": True}),
+        (ONE_B, False, 6, {}, {"checkpoint": True, "kept_layers": 1, "offload": True}),
         (LORA_ONE_B, False, 6, {}, {"micro_batch": 1}),
         (LORA_ONE_B, False, 6, {"micro_batch": 4}, {"checkpoint": True, "kept_layers": 2}),
         (LORA_ONE_B, False, 6, {"checkpoint": True}, {}),

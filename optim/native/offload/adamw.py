@@ -1,0 +1,153 @@
+"""Exact AdamW with its state in the host's memory. The device and the host's cores share the arithmetic."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...trainer import AdamWSettings
+from ..memory import OFFLOAD_PIECE, OFFLOAD_STREAMS
+from ..optimizer import Moments, Optimizer
+from .matrices import Offloaded, pieces, pinned
+
+QUEUED = 2 * OFFLOAD_STREAMS  # pieces; enough to keep the link busy while the host updates one
+
+Piece = tuple[Tensor, Sequence[Tensor]]
+"""A parameter, and one part each of its weights, gradient and two moments, and of any copy on the device."""
+
+
+class OffloadedAdamW(Optimizer):
+    """Keeps the moments on the host, and updates a piece at a time with torch's fused AdamW.
+
+    A piece can go up to the device and down again, on one of several streams so that copies run both ways at once.
+    Whenever those are busy, the host updates one whose gradient it has, and sends up only the new copy. Each thus
+    takes the share that its speed earns it, on any machine.
+    """
+
+    capturable = False
+
+    def __init__(self, module: nn.Module, settings: AdamWSettings) -> None:
+        super().__init__(module, settings)
+        self._matrices: dict[Tensor, Offloaded] = {m.weight: m for m in module.modules() if isinstance(m, Offloaded)}
+        self._resident = [p for p in self.parameters if p not in self._matrices]
+        for parameter in self._resident:
+            parameter.data = parameter.data.contiguous()
+        self._device = self._resident[0].device  # every model has norms
+        self._torch = torch.get_device_module(self._device)
+        self._streams = [self._torch.Stream() for _ in range(OFFLOAD_STREAMS)]
+        self.last_norm, self._shrink = self.last_norm.to(self._device), torch.ones((), device=self._device)
+        homes = pinned(self.parameters * 2, self._device, self)
+        self._moments: dict[Tensor, tuple[Tensor, Tensor]] = {
+            p: (m, v) for p, m, v in zip(self.parameters, homes, homes[len(self.parameters) :], strict=False)
+        }
+        self._widened = torch.empty(OFFLOAD_PIECE)  # a bf16 gradient in fp32; fresh pages would cost more than the copy
+        self._decay = {p: group["weight_decay"] for group in self.groups for p in group["params"]}
+        self._steps: dict[Tensor, int] = dict.fromkeys(self.parameters, 0)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for matrix in self._matrices.values():
+            matrix.copy.grad = None
+
+    def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
+        super().load_gradients(named, gradients)
+        for weight, matrix in self._matrices.items():
+            parts = pieces(matrix.gradient) if weight.grad is not None else []
+            norms = (torch.linalg.vector_norm(part, dtype=torch.float64) for (part,) in parts)  # which copies each
+            matrix.gradient_norm.fill_(math.hypot(*map(float, norms)))
+
+    def _place_for_gradient(self, parameter: Tensor) -> Tensor:
+        """A matrix has one already, which `named` makes safe to write: new ones would take 4 more bytes a weight."""
+        matrix = self._matrices.get(parameter)
+        return super()._place_for_gradient(parameter) if matrix is None else matrix.gradient
+
+    def set_lr(self, lr: float) -> None:
+        self._lr = lr
+
+    def grad_norm(self) -> Tensor:
+        norms = [nn.utils.get_total_norm([p.grad for p in self._resident if p.grad is not None]).to(self._device)]
+        for weight, matrix in self._matrices.items():
+            if weight.grad is not None:
+                matrix.settle()
+                norms.append(matrix.gradient_norm)
+            elif matrix.copy.grad is not None:  # the two ends gather theirs over all passes, and it never has to leave
+                norms.append(torch.linalg.vector_norm(matrix.copy.grad))
+        return torch.linalg.vector_norm(torch.stack(norms))
+
+    def step(self, norm: Tensor | None = None) -> None:
+        own, limit = self.grad_norm(), self.settings.clip_norm
+        if limit < math.inf:
+            self._shrink.copy_(((self.last_norm.copy_(own if norm is None else norm) + 1e-6) / limit).clamp(min=1))
+        for_the_device, for_either = self._pieces()
+        shrink = self._shrink.cpu() if for_either else self._shrink  # which also waits until the gradients are home
+        current, turns = self._torch.current_stream(), cycle(self._streams)
+        for stream in self._streams:
+            stream.wait_stream(current)
+        queued: deque[Any] = deque(maxlen=QUEUED)
+        while for_the_device or for_either:
+            if for_either and len(queued) == QUEUED and not queued[0].query():
+                self._on_the_host(*for_either.pop(), shrink)
+                continue
+            with self._torch.stream(next(turns)):
+                self._on_the_device(*(for_the_device or for_either).pop())
+                queued.append(self._torch.Event())
+                queued[-1].record()
+        for stream in self._streams:
+            current.wait_stream(stream)
+
+    def _pieces(self) -> tuple[list[Piece], list[Piece]]:
+        """Those whose gradient is on the device, and those whose gradient is on the host. Counts their update."""
+        near: list[Piece] = []
+        home: list[Piece] = []
+        for parameter in self.parameters:
+            copies = [self._matrices[parameter].copy] if parameter in self._matrices else []
+            if (gradient := parameter.grad if parameter.grad is not None or not copies else copies[0].grad) is not None:
+                self._steps[parameter] += 1
+                parts = pieces(parameter, gradient.contiguous(), *self._moments[parameter], *copies)
+                (home if copies and parameter.grad is not None else near).extend((parameter, part) for part in parts)
+        return near, home
+
+    def _on_the_device(self, parameter: Tensor, parts: Sequence[Tensor]) -> None:
+        weight, gradient, mean, square = (x.to(self._device, non_blocking=True) for x in parts[:4])
+        self._adamw(parameter, (weight, gradient.float(), mean, square), self._shrink)
+        for home, new in zip((parts[0], *parts[2:]), (weight, mean, square, weight), strict=False):
+            home.copy_(new, non_blocking=True)
+
+    def _on_the_host(self, parameter: Tensor, parts: Sequence[Tensor], shrink: Tensor) -> None:
+        weight, gradient, mean, square, copy = parts
+        if gradient.dtype != weight.dtype:
+            gradient = self._widened[: len(gradient)].copy_(gradient)
+        self._adamw(parameter, (weight, gradient, mean, square), shrink)
+        # torch's pinned allocator hands this block out again only when the device has read it.
+        rounded = torch.empty(len(copy), dtype=copy.dtype, pin_memory=copy.is_cuda)
+        copy.copy_(rounded.copy_(weight), non_blocking=True)
+
+    def _adamw(self, parameter: Tensor, parts: Sequence[Tensor], shrink: Tensor) -> None:
+        (beta1, beta2), (weight, gradient, mean, square) = self.settings.betas, parts
+        taken = torch.full((), float(self._steps[parameter]), device=weight.device)
+        torch._fused_adamw_(
+            [weight], [gradient], [mean], [square], [], [taken], grad_scale=shrink, amsgrad=False, maximize=False,
+            beta1=beta1, beta2=beta2, eps=self.settings.eps, lr=self._lr, weight_decay=self._decay[parameter],
+        )  # fmt: skip
+
+    def moments(self) -> Moments:
+        self._torch.synchronize(self._device)
+        return self._moments
+
+    def counts(self) -> dict[Tensor, int]:
+        return dict(self._steps)
+
+    def recount(self, counts: Mapping[Tensor, int]) -> None:
+        self._steps |= counts
+
+    def restart(self, steps: int = 0) -> None:
+        self._torch.synchronize(self._device)
+        for pair in self._moments.values():
+            torch._foreach_zero_(pair)
+        self._steps = dict.fromkeys(self.parameters, steps)
+        for weight, matrix in self._matrices.items():
+            matrix.copy.detach().copy_(weight.detach())
