@@ -11,7 +11,7 @@ from .exchange import Wait, complete
 
 
 class Gathering:
-    """`start` the transfers, and `begin` each forward pass. The model then waits before each block for what that reads.
+    """`expect` the transfers, and `begin` each forward pass. The model then waits before each block for what that reads.
 
     As in `Reduction`, a CUDA graph holds an event for each bucket, and no transfer.
     """
@@ -33,16 +33,21 @@ class Gathering:
             event.record()  # or a graph would capture no wait for it
         self._waits: Sequence[Wait] = [event.wait for event in self._events]
 
-    def start(self, transfers: Callable[[], Sequence[Wait]]) -> None:
-        """`transfers` starts one for each bucket, or none where the weights are current."""
+    def expect(self, transfers: Sequence[Wait], last: Callable[[], None]) -> None:
+        """One transfer for each bucket, or none where the weights are current.
+
+        `last` is work that has to queue behind them, and that nothing before the last block needs.
+        """
         if self._stream is None:
-            self._waits = transfers()
-            return
+            self._waits = transfers
+            return last()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            for arrive, event in zip(transfers(), self._events, strict=False):
+            for arrive, event in zip(transfers, self._events, strict=False):
                 arrive()
                 event.record()
+            last()
+            self._events[-1].record()
 
     def begin(self) -> None:
         self._arrived = 0

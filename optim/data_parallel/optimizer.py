@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from ..native.optimizer import Moments, Optimizer, TorchAdamW
 from ..trainer import AdamWSettings
 from .buckets import Bucket
 from .exchange import Alone, Exchange, Wait, complete
+
+HEAD_START = 1 / 8  # of the sharded weights are updated first, and travel while the others are updated
 
 
 class ShardedAdamW(Optimizer):
@@ -22,7 +25,8 @@ class ShardedAdamW(Optimizer):
         self, module: nn.Module, settings: AdamWSettings, buckets: Sequence[Bucket], exchange: Exchange, fused: bool
     ) -> None:
         super().__init__(module, settings)
-        self._buckets, self._exchange, self._weights_lag, self._masters_lag = buckets, exchange, False, False
+        self._buckets, self._exchange, self._masters_lag = buckets, exchange, False
+        self._under_way: list[Wait] = []
         self._among = {bucket: Alone() if bucket.kind.table else exchange for bucket in buckets}
         self.sharded = [bucket for bucket in reversed(buckets) if not bucket.kind.table]
         """In the order in which a forward pass reads them."""
@@ -35,8 +39,14 @@ class ShardedAdamW(Optimizer):
                 shape = (1, -1) if parameter.ndim >= 2 else (-1,)  # which decides whether it decays
                 self._pieces[parameter] = nn.Parameter(self._among[bucket].shard(bucket.master)[place].view(shape))
                 self._piece_gradients[parameter] = self._shards[bucket][place].view(shape)
-        self._adamw = TorchAdamW(nn.ParameterList(self._pieces.values()), settings, fused)
-        self.last_norm = self._adamw.last_norm
+        ends = [*accumulate(len(bucket.master) for bucket in self.sharded)]
+        first = self.sharded[: 1 + sum(end < HEAD_START * ends[-1] for end in ends)]
+        self._adamws = {
+            TorchAdamW(nn.ParameterList(self._pieces[p] for b in part for p in self._places[b]), settings, fused): part
+            for part in (first, [bucket for bucket in reversed(buckets) if bucket not in first])
+            if part
+        }
+        self.last_norm = next(iter(self._adamws)).last_norm
         self.restart()
 
     def take_sums(self, idle: Collection[Tensor]) -> None:
@@ -59,7 +69,8 @@ class ShardedAdamW(Optimizer):
         self._point_at_gradients()
 
     def set_lr(self, lr: float) -> None:
-        self._adamw.set_lr(lr)
+        for adamw in self._adamws:
+            adamw.set_lr(lr)
 
     def grad_norm(self) -> Tensor:
         """The whole model's, and the same on every rank."""
@@ -78,29 +89,27 @@ class ShardedAdamW(Optimizer):
         return self.grad_norm() if self.settings.clip_norm < math.inf else None
 
     def update_shards(self, norm: Tensor | None) -> None:
-        self._adamw.step(norm)
+        """Also starts to send every rank what a forward pass reads."""
+        self.share_weights()  # the last update's, where no forward pass has come between
+        for adamw, buckets in self._adamws.items():
+            adamw.step(norm)
+            for bucket in buckets:
+                if bucket.kind.copy_suffices:
+                    self._among[bucket].shard(bucket.working).copy_(self._among[bucket].shard(bucket.master))
+                    self._masters_lag = True
+                if not bucket.kind.table:
+                    sent = bucket.working if bucket.kind.copy_suffices else bucket.master
+                    self._under_way.append(partial(_arrive, bucket, self._exchange.all_gather(sent)))
         for parameter in self.parameters:
             self._counts[parameter] += parameter.grad is not None
-        self._weights_lag = True
-        for bucket in self._buckets:
-            if bucket.kind.copy_suffices:
-                self._among[bucket].shard(bucket.working).copy_(self._among[bucket].shard(bucket.master))
-                self._masters_lag = True
 
-    def start_sharing(self) -> list[Wait]:
-        """After `update_shards`, sends every rank what a forward pass reads: a transfer for each of `sharded`."""
-
-        def arrive(bucket: Bucket, transfer: Wait) -> None:
-            transfer()
-            if bucket.kind.copied and not bucket.kind.copy_suffices:
-                bucket.working.copy_(bucket.master)
-
-        due, self._weights_lag = self.sharded if self._weights_lag else [], False
-        gather = self._exchange.all_gather
-        return [partial(arrive, b, gather(b.working if b.kind.copy_suffices else b.master)) for b in due]
+    def transfers(self) -> list[Wait]:
+        """After an update, one for each of `sharded`, which the caller must complete."""
+        under_way, self._under_way = self._under_way, []
+        return under_way
 
     def share_weights(self) -> None:
-        complete(self.start_sharing())
+        complete(self.transfers())
 
     def share_masters(self) -> None:
         """Gives every rank all fp32 weights."""
@@ -113,9 +122,13 @@ class ShardedAdamW(Optimizer):
         """After `take_sums`, completes every parameter's gradient on every rank."""
         complete([self._exchange.all_gather(bucket.gradient) for bucket in self.sharded])
 
+    def own_moments(self) -> Moments:
+        """Those of this rank's pieces."""
+        return {piece: pair for adamw in self._adamws for piece, pair in adamw.moments().items()}
+
     def moments(self) -> Moments:
         """The whole model's, on the CPU. The device holds one bucket of them at a time."""
-        own = self._adamw.moments()
+        own = self.own_moments()
         moments: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
         for bucket, places in self._places.items():
             pair = []
@@ -129,7 +142,7 @@ class ShardedAdamW(Optimizer):
         return moments
 
     def keep(self, moments: Moments) -> None:
-        own = self._adamw.moments()
+        own = self.own_moments()
         for bucket, places in self._places.items():
             for index in range(2):
                 whole = torch.zeros_like(bucket.master, device="cpu")
@@ -144,10 +157,12 @@ class ShardedAdamW(Optimizer):
 
     def recount(self, counts: Mapping[Tensor, int]) -> None:
         self._counts |= counts
-        self._adamw.recount({piece: counts[p] for p, piece in self._pieces.items() if p in counts})
+        for adamw in self._adamws:
+            adamw.recount({piece: counts[p] for p, piece in self._pieces.items() if p in counts})
 
     def restart(self, steps: int = 0) -> None:
-        self._adamw.restart(steps)
+        for adamw in self._adamws:
+            adamw.restart(steps)
         self._counts: dict[Tensor, int] = dict.fromkeys(self.parameters, steps)  # also of other ranks' pieces
         for bucket in self._buckets:
             self._make_alike(bucket, bucket.master)
@@ -162,6 +177,12 @@ class ShardedAdamW(Optimizer):
     def _point_at_gradients(self) -> None:
         for parameter, piece in self._pieces.items():
             piece.grad = None if parameter.grad is None else self._piece_gradients[parameter]
+
+
+def _arrive(bucket: Bucket, transfer: Wait) -> None:
+    transfer()
+    if bucket.kind.copied and not bucket.kind.copy_suffices:
+        bucket.working.copy_(bucket.master)
 
 
 def _moment(moments: Moments, parameter: Tensor, index: int) -> Tensor:

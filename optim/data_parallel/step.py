@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -123,16 +124,19 @@ class DataParallelStep(TrainStep):
                 )
 
     def _weigh(self, batch: Batch) -> None:
-        """The counts go ahead of any new weights, as they would otherwise wait for all of those."""
+        with self.tracer.span("transfer"):
+            if self._gathering:  # the counts travel behind the new weights, and only the loss needs them
+                self._gathering.expect(self.optimizer.transfers(), partial(self._count, batch))
+            else:
+                self._count(batch)
+
+    def _count(self, batch: Batch) -> None:
         counts = torch.zeros(1 + self._exchange.ranks, dtype=torch.int64, device=self.device)
         targets, distinct = counts[0].fill_(batch.target_count), counts[1:]  # all ranks' targets, and each one's ids
         if self._table:
             ids = batch.ids.unique()
             distinct[self._exchange.rank].fill_(len(ids))
-        with self.tracer.span("transfer"):
-            self._exchange.all_reduce(counts)()
-        if self._gathering:
-            self._gathering.start(self.optimizer.start_sharing)
+        self._exchange.all_reduce(counts)()
         self._scale.copy_(targets.clamp_(min=1).double().reciprocal())
         if self._table:
             self._table.expect(ids, distinct)

@@ -148,7 +148,7 @@ class Rank:
         found["losses"] = [*map(float, found["losses"])]  # only now, so that on a GPU the host runs ahead
         found["weights"] = copies(dict(step.copy_to(model).named_parameters()))
         found["hooks"] = any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
-        held = sum(mean.numel() for mean, _ in step.optimizer._adamw.moments().values())
+        held = sum(mean.numel() for mean, _ in step.optimizer.own_moments().values())
         return found | {"norm": float(step.grad_norm), "moments held": held, "features": step.features()}
 
     def resumed(self, options, folder, config):

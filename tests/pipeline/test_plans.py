@@ -184,19 +184,20 @@ def test_a_sharded_step_hides_its_transfers_behind_both_passes(monkeypatch):
         return data_parallel_seconds(4, 2, passes, sizes, link, sharded=True) - 12 * passes
 
     # One way, a layer takes 4 s and each end 2. The backward pass hides 8 s, and three layers' forward passes 3.
-    assert after_the_passes(2, sizes) == (20 - 8) + 1 + (20 - 3)
+    # The first weights leave after 0.3 s of the update, which are those of the embedding and one layer.
+    assert after_the_passes(2, sizes) == pytest.approx((20 - 8) + 0.3 + (20 - 3))
     assert after_the_passes(2, sizes, replace(link, on_cores=True)) == 20 + 1 + 20
-    assert after_the_passes(2, in_bf16) == (20 - 8) + 1 + (11 - 3)
-    assert after_the_passes(1, in_bf16) == (12 - 8) + 1 + (11 - 3)
+    assert after_the_passes(2, in_bf16) == pytest.approx((20 - 8) + 0.3 + (11 - 3))
+    assert after_the_passes(1, in_bf16) == pytest.approx((12 - 8) + 0.3 + (11 - 3))
     # On a quick link only the embedding and the layer next to it are left, both ways.
-    assert after_the_passes(1, sizes, replace(link, reduce_bytes_per_s=80.0)) == 0.75 + 1 + 0.75
+    assert after_the_passes(1, sizes, replace(link, reduce_bytes_per_s=80.0)) == pytest.approx(0.75 + 0.3 + 0.75)
 
 
 def test_a_tied_embedding_in_bf16_leaves_only_its_rows_to_wait_for(monkeypatch):
     monkeypatch.setattr("gpu_receipts.optim.pipeline.planning.balance.BUCKET_ELEMENTS", 20)
     ends, link = Cost(parameters=40, update=1), Link(80.0, 0.0)
     tied = Costs(ends, replace(LAYER, update=0.5, parameters=20), ends, 0, 160, tied_row_bytes=20, state_bytes=18)
-    assert data_parallel_seconds(4, 2, 1, tied, link, sharded=True) == 12 + (0.25 + 0.125) + (1 + 1) + 0.25
+    assert data_parallel_seconds(4, 2, 1, tied, link, sharded=True) == 12 + (0.25 + 0.125) + (1 + 1)
     assert replica_bytes(4, tied, 2) == 14 * 80 + 20 * 40
     assert replica_bytes(4, tied, 8) == 11 * 120
 

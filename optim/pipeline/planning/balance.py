@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ...data_parallel.buckets import BUCKET_ELEMENTS
+from ...data_parallel.optimizer import HEAD_START
 from ..link import Link
 from ..order import task_order
 from ..plan import Plan, stages_per_rank
@@ -17,8 +18,8 @@ FORMULA = (
     "speed. step = the last task's end + what is left of the tied embedding's exchange + 2 latencies + the slowest "
     "update. In data parallelism, step = a rank's passes + what is left of the gradients' reduction + the update. A "
     "sharded optimizer divides that update among the ranks, and adds what is left of gathering the weights beside the "
-    "next forward pass. In bf16, up to four ranks each update a tied embedding whole, and exchange its looked-up rows "
-    "last. A value counts as 2 bytes where the step sends it in bf16, and otherwise as 4."
+    "rest of the update and the next forward pass. In bf16, up to four ranks each update a tied embedding whole, and "
+    "exchange its looked-up rows last. A value counts as 2 bytes where the step sends it in bf16, and otherwise as 4."
 )
 MOVERS = 3  # a layer moves only from one of this many busiest ranks to one of as many idlest
 
@@ -80,15 +81,22 @@ def _after_sharded_passes(layers: int, ranks: int, passes: float, costs: Costs, 
         """Of a reduce-scatter or an all-gather, which are each half of an all-reduce."""
         return messages * link.reduce_seconds(size / messages, ranks) / 2 if size else 0.0
 
-    # No work goes on beside the embedding's transfers, nor beside those of the bucket next to it.
+    # No pass goes on beside the embedding's transfers, nor beside those of the bucket next to it.
     embedding = one_way(4 * (costs.embedding.parameters - table.parameters))
     last = (ranks - 1) * link.seconds(costs.tied_row_bytes / 2) if table.parameters else embedding
     gradients = one_way((width if passes == 1 else 4) * in_layers, buckets)
     reduction = one_way(4 * head) + 2 * one_way(2 * table.parameters) + gradients + last
     reduction = max(link.exposed(reduction, whole.backward), gradients / buckets + last)
     weights, beside = one_way(width * in_layers, buckets), layers * costs.layer.forward * (1 - 1 / buckets)
-    gathering = max(link.exposed(embedding + weights + one_way(width * head), beside), embedding + weights / buckets)
-    return reduction + (whole.update - table.update) / ranks + table.update + gathering
+    shards = (whole.update - table.update) / ranks
+    # The first weights leave before the others are updated. They are whole buckets, and include the embedding's.
+    first = costs.embedding.parameters - table.parameters + in_layers / buckets
+    later = table.update + shards * (1 - max(HEAD_START, first / (whole.parameters - table.parameters)))
+    gathering = max(
+        link.exposed(embedding + weights + one_way(width * head), later + beside),
+        link.exposed(embedding + weights / buckets, later),
+    )
+    return reduction + shards + table.update + gathering
 
 
 def _work(plan: Plan, costs: Costs) -> list[float]:
