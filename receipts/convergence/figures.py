@@ -104,8 +104,8 @@ def _on_its_own(arm: Arm, plan: Plan, rate: float) -> None:
         wanted = statistics.fmean(plan.targets[seed] or 0.0 for seed in missed)
         arm.status = "not_reached"
         reason = (
-            f"in {len(missed)} of {len(study.seeds)} seeds it ended no lower than {best:.4f}, and the target is "
-            f"{wanted:.4f}. Its runs were up to convergence.longest={study.longest:g} times the budget"
+            f"in {len(missed)} of {len(study.seeds)} seeds it fell short, at a mean loss of {best:.4f} against a "
+            f"target of {wanted:.4f}. Its runs were up to convergence.longest={study.longest:g} times the budget"
         )
     arm.reason = reason and (arm.reason or reason)  # the wording may change between releases
 

@@ -57,7 +57,8 @@ def _picture(found: Collection, kind: str) -> bytes:
     charts = []
     for receipt in found.receipts:
         charts.append(chart := ladder(receipt, keys))
-        chart.title = "\n".join(printable(line(receipt))[:90] for line in (outline.workload_title, outline.subtitle))
+        lines = (printable(line(receipt)) for line in (outline.workload_title, outline.subtitle))
+        chart.title = "\n".join(textwrap.shorten(line, 110, placeholder=" …") for line in lines)
         chart.x_title = f"{'seconds to the target' if receipt.study else RATES[receipt.unit]}, {receipt.evidence}"
         charts += [one for one in curves(receipt, receipt.study, keys) if one.rows] if receipt.study else []
     headline = [line for sentence in of_report(found.receipts) for line in textwrap.wrap(printable(sentence), 100)[:4]]

@@ -13,7 +13,7 @@ from .collect import in_processes
 from .render import inline
 
 # A chart costs as much as verifying three or four receipts, so a page that has many to verify draws few.
-MAX_CHARTS, MANY_RECEIPTS, MAX_CHARTS_OF_MANY = 200, 250, 12
+MAX_CHARTS, MANY_RECEIPTS, MAX_CHARTS_OF_MANY = 240, 250, 12
 CHARTS_FOR_A_PROCESS = 12
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
