@@ -1,5 +1,5 @@
 # @package _global_
-# Training from scratch on a text of 30 MB or more, sized for about 20 minutes of an H100. See docs/time-to-loss.md.
+# Training from scratch on a text of 30 MB or more. An H100 takes two minutes for each arm. See docs/time-to-loss.md.
 defaults:
   - time-to-loss
   - override /model: bytes-25m

@@ -11,7 +11,7 @@ from .exchange import Wait, complete
 
 
 class Gathering:
-    """`expect` the transfers, and `begin` each forward pass. The model then waits before each block for what that reads.
+    """`expect` the transfers, and `begin` each forward pass. Each block then waits for the weights that it reads.
 
     As in `Reduction`, a CUDA graph holds an event for each bucket, and no transfer.
     """
