@@ -56,7 +56,7 @@ class Matrix(nn.Module):
         """The weight on the device that computes with it, where products gather its gradient."""
         return self.weight
 
-    def place_for_gradient(self) -> Tensor:
+    def blank_gradient(self) -> Tensor:
         """Where a product may write a new gradient of `near`."""
         return torch.empty_like(self.weight) if self.slot is None else self.slot
 

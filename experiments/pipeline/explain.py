@@ -56,7 +56,9 @@ def explain(job: Job, trainer: StagedTrainer, group: Group, meter: Meter) -> dic
 def explain_shares(job: Job, trainer: Shares, group: Group) -> dict[str, Any]:
     """A data-parallel step's timeline, in which all of a rank's passes are one task."""
     job.progress("tracing")
-    return {} if group.seat.shared else {"timeline": _timeline(_typical_step(trainer, group, job.batch(0)))}
+    if group.seat.shared:
+        return {}
+    return {"timeline": _timeline(_typical_step(trainer, group, job.batch(0), in_a_row=job.device.type == "cuda"))}
 
 
 def _timeline(spans: list[Span]) -> dict[str, Any]:
@@ -65,12 +67,17 @@ def _timeline(spans: list[Span]) -> dict[str, Any]:
     return {"evidence": "measured", "seconds": seconds, "columns": list(Span._fields), "events": events}
 
 
-def _typical_step(trainer: StagedTrainer | Shares, group: Group, batch: Batch) -> list[Span]:
-    """All ranks' spans for the step of median length. Each rank counts from the moment that it left a barrier."""
+def _typical_step(trainer: StagedTrainer | Shares, group: Group, batch: Batch, in_a_row: bool = False) -> list[Span]:
+    """All ranks' spans for the step of median length. Each rank counts from the moment that it left a barrier.
+
+    With `in_a_row`, it counts from the end of a step before, whose new weights may still be on their way.
+    """
     steps = []
     for _ in range(TRACED_STEPS):
         trainer.synchronize()
         group.gather(None)
+        if in_a_row:
+            trainer.step(batch, 0.0)
         ranks = group.gather(trainer.tracer.record(lambda: trainer.step(batch, 0.0)))
         steps.append([span for spans in ranks for span in spans])
     steps.sort(key=lambda spans: max(span.end for span in spans))

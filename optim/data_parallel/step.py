@@ -137,11 +137,11 @@ class DataParallelStep(TrainStep):
             ids = batch.ids.unique()
             distinct[self._exchange.rank].fill_(len(ids))
         self._exchange.all_reduce(counts)()
-        self._scale.copy_(targets.clamp_(min=1).double().reciprocal())
+        self._targets = targets.clamp_(min=1)  # on the device, so that the host need not wait for it
+        if not self._loss_scale:  # which gives the passes a scale of its own
+            self._scale.copy_(targets.double().reciprocal())
         if self._table:
             self._table.expect(ids, distinct)
-        if self._loss_scale:  # nothing else makes the host wait for the count
-            self._targets = int(targets)
 
     def _passes(self, weight: float | None = None) -> Tensor:
         if weight:

@@ -66,7 +66,8 @@ class Memory:
         if options.checkpoint:
             kept = min(options.kept_layers, sizes.layers)
             near = 0 if way == "unsloth" else PARKING_LAYERS if self._masters_leave(options) else sizes.layers
-            token = self._inputs(options) * min(sizes.layers - kept, near) + (max(kept, 1) + 1) * token / sizes.layers
+            inputs = self._input_width(options) * sizes.hidden * min(sizes.layers - kept, near)
+            token = inputs + (max(kept, 1) + 1) * token / sizes.layers
         if not chunked:
             return tokens * (token + per_logit * sizes.vocab)
         roomy = 0 if self.capped else 2 * min(tokens, 8192) * sizes.vocab
@@ -77,7 +78,8 @@ class Memory:
         if not self._masters_leave(options):
             return options.offload * 8 * self.sizes.trained
         recomputed = options.checkpoint * (self.sizes.layers - options.kept_layers)
-        return 16 * self.sizes.trained + recomputed * self._inputs(options) * self._tokens(options)
+        elements = 1 << (self._tokens(options) * self.sizes.hidden - 1).bit_length()  # as torch pins memory
+        return 16 * self.sizes.trained + recomputed * self._input_width(options) * elements
 
     def peak(self, options: StepOptions, way: str | None = None) -> float:
         sizes, width, activations = self.sizes, _width(options), self.activations(options, way)
@@ -130,10 +132,10 @@ class Memory:
         """In one pass."""
         return min(options.micro_batch or self.shape[0], self.shape[0]) * self.shape[1]
 
-    def _inputs(self, options: StepOptions) -> int:
-        """A token's bytes at a recomputed layer: the compact model's stream and branch, or a 16-bit base's stream."""
+    def _input_width(self, options: StepOptions) -> int:
+        """Bytes for each value that enters a layer: the compact model's stream and branch, or a base's stream."""
         width = _width(options)
-        return self.sizes.hidden * (4 + width if options.model == "compact" else width if self.sizes.adapter else 4)
+        return 4 + width if options.model == "compact" else width if self.sizes.adapter else 4
 
     def _masters_leave(self, options: StepOptions) -> bool:
         return options.offload and options.model == "compact" and not self.sizes.adapter

@@ -43,7 +43,7 @@ def gradient_of(matrix: Matrix) -> tuple[Tensor, bool]:
     weight, dtype = matrix.near, matrix.weight.dtype
     fresh = weight.grad is None
     if weight.grad is None:
-        weight.grad = matrix.place_for_gradient()
+        weight.grad = matrix.blank_gradient()
     elif weight.grad.dtype != dtype:
         weight.grad = weight.grad.to(dtype)
     return weight.grad, fresh
@@ -155,8 +155,8 @@ class Products:
 
         self._aside(add)
 
-    def join(self, keep: int = 0) -> None:
-        self._aside.join(keep)
+    def join(self) -> None:
+        self._aside.join()
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _Linear.apply(x, matrix, self)

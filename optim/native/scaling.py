@@ -19,7 +19,7 @@ class LossScale:
     weight: float = 2.0**8
     clean_steps: int = 0
 
-    def backward(self, run: Callable[[float], Tensor], targets: int, optimizer: Optimizer) -> Tensor:
+    def backward(self, run: Callable[[float], Tensor], targets: int | Tensor, optimizer: Optimizer) -> Tensor:
         """`run` fills the gradients for a weight, and returns the weighted loss. Leaves those of the mean loss."""
         weight = self.weight
         loss = run(weight)

@@ -62,7 +62,8 @@ class TrainStep(TorchTrainer):
         self._scale = torch.zeros((), device=device)
         self._graphed: Graphed | None = None
         self._recorded: list[Tensor | None] = []  # where a graph that ends before the update leaves the gradients
-        self._most_tokens, self._targets = 0, 1
+        self._most_tokens = 0
+        self._targets: int | Tensor = 1
         self._loss_scale = LossScale() if options.precision == "fp16" else None
 
     @classmethod

@@ -75,7 +75,7 @@ def test_a_host_that_is_short_of_memory_gets_the_references_moments_on_disk(monk
 
 def test_what_tuned_offloads_to_fit_the_gpu_counts_on_the_host(monkeypatch):
     assert "GPU memory: tuned 5.0 GiB" in preview(monkeypatch, "arms=[tuned]", gpu=6)
-    with pytest.raises(InputError, match=r"the leanest, tuned, needs 24\.5 GiB of host memory"):
+    with pytest.raises(InputError, match=r"the leanest, tuned, needs 24\.8 GiB of host memory"):
         preview(monkeypatch, "arms=[tuned]", gpu=6, host=16)
 
 

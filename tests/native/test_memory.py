@@ -113,6 +113,22 @@ def test_it_does_not_matter_which_pieces_the_host_updates(anywhere, monkeypatch)
         assert worst_error(by_the_host[part], by_the_device[part]) < 1e-4
 
 
+def test_an_interrupted_update_counts_only_for_the_weights_that_it_reached(anywhere, monkeypatch):
+    step, calls, fused = step_of(DIRECT), itertools.count(), torch._fused_adamw_
+
+    def interrupted(*tensors, **settings):
+        if next(calls) == 20:
+            raise KeyboardInterrupt
+        fused(*tensors, **settings)
+
+    monkeypatch.setattr(torch, "_fused_adamw_", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(step, batches())
+    reached = {p: int(square.any()) for p, (_, square) in step.optimizer.moments().items()}
+    assert step.optimizer.counts() == reached
+    assert {*reached.values()} == {0, 1}
+
+
 def test_the_inputs_of_recomputed_blocks_leave_the_device_until_the_backward_pass(anywhere):
     def held(offload):
         model = step_of(replace(DIRECT, checkpoint=True, offload=offload), num_hidden_layers=6).network.module

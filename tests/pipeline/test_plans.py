@@ -191,6 +191,9 @@ def test_a_sharded_step_hides_its_transfers_behind_both_passes(monkeypatch):
     assert after_the_passes(1, in_bf16) == pytest.approx((12 - 8) + 0.3 + (11 - 3))
     # On a quick link only the embedding and the layer next to it are left, both ways.
     assert after_the_passes(1, sizes, replace(link, reduce_bytes_per_s=80.0)) == pytest.approx(0.75 + 0.3 + 0.75)
+    # A long update hides the first weights' 6 s, and no more: the others have yet to be made.
+    slow = replace(sizes, layer=replace(sizes.layer, update=50))
+    assert after_the_passes(2, slow) == pytest.approx((20 - 8) + 100 + (20 - 6 - 3))
 
 
 def test_a_tied_embedding_in_bf16_leaves_only_its_rows_to_wait_for(monkeypatch):

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,13 @@ from .matrices import Offloaded, pieces, pinned
 
 QUEUED = 2 * OFFLOAD_STREAMS  # pieces; enough to keep the link busy while the host updates one
 
-Piece = tuple[Tensor, Sequence[Tensor]]
-"""A parameter, and one part each of its weights, gradient and two moments, and of any copy on the device."""
+
+class Piece(NamedTuple):
+    parameter: Tensor
+    number: int
+    """Of this update, among the parameter's."""
+    parts: Sequence[Tensor]
+    """Of its weights, gradient and two moments, and of any copy on the device."""
 
 
 class OffloadedAdamW(Optimizer):
@@ -44,7 +49,7 @@ class OffloadedAdamW(Optimizer):
         self._moments: dict[Tensor, tuple[Tensor, Tensor]] = {
             p: (m, v) for p, m, v in zip(self.parameters, homes, homes[len(self.parameters) :], strict=False)
         }
-        self._widened = torch.empty(OFFLOAD_PIECE)  # a bf16 gradient in fp32; fresh pages would cost more than the copy
+        self._widened = torch.empty(OFFLOAD_PIECE)  # for a gradient; fresh pages would cost more than the copy
         self._decay = {p: group["weight_decay"] for group in self.groups for p in group["params"]}
         self._steps: dict[Tensor, int] = dict.fromkeys(self.parameters, 0)
 
@@ -84,55 +89,60 @@ class OffloadedAdamW(Optimizer):
             self._shrink.copy_(((self.last_norm.copy_(own if norm is None else norm) + 1e-6) / limit).clamp(min=1))
         for_the_device, for_either = self._pieces()
         shrink = self._shrink.cpu() if for_either else self._shrink  # which also waits until the gradients are home
-        current, turns = self._torch.current_stream(), cycle(self._streams)
+        current = self._torch.current_stream()
         for stream in self._streams:
             stream.wait_stream(current)
-        queued: deque[Any] = deque(maxlen=QUEUED)
-        while for_the_device or for_either:
-            if for_either and len(queued) == QUEUED and not queued[0].query():
-                self._on_the_host(*for_either.pop(), shrink)
-                continue
-            with self._torch.stream(next(turns)):
-                self._on_the_device(*(for_the_device or for_either).pop())
-                queued.append(self._torch.Event())
-                queued[-1].record()
-        for stream in self._streams:
-            current.wait_stream(stream)
+        try:
+            self._share_out(for_the_device, for_either, shrink)
+        finally:  # after an interrupt too, or gradients could be freed while they are read
+            for stream in self._streams:
+                current.wait_stream(stream)
 
     def _pieces(self) -> tuple[list[Piece], list[Piece]]:
-        """Those whose gradient is on the device, and those whose gradient is on the host. Counts their update."""
+        """Those whose gradient is on the device, and those whose gradient is on the host."""
         near: list[Piece] = []
         home: list[Piece] = []
         for parameter in self.parameters:
             copies = [self._matrices[parameter].copy] if parameter in self._matrices else []
-            if (gradient := parameter.grad if parameter.grad is not None or not copies else copies[0].grad) is not None:
-                self._steps[parameter] += 1
-                parts = pieces(parameter, gradient.contiguous(), *self._moments[parameter], *copies)
-                (home if copies and parameter.grad is not None else near).extend((parameter, part) for part in parts)
+            at_home = bool(copies) and parameter.grad is not None
+            if (gradient := (copies[0] if copies and not at_home else parameter).grad) is not None:
+                cut = pieces(parameter, gradient.contiguous(), *self._moments[parameter], *copies)
+                (home if at_home else near).extend(Piece(parameter, self._steps[parameter] + 1, one) for one in cut)
         return near, home
 
-    def _on_the_device(self, parameter: Tensor, parts: Sequence[Tensor]) -> None:
-        weight, gradient, mean, square = (x.to(self._device, non_blocking=True) for x in parts[:4])
-        self._adamw(parameter, (weight, gradient.float(), mean, square), self._shrink)
-        for home, new in zip((parts[0], *parts[2:]), (weight, mean, square, weight), strict=False):
+    def _share_out(self, for_the_device: list[Piece], for_either: list[Piece], shrink: Tensor) -> None:
+        turns, queued = cycle(self._streams), deque[Any](maxlen=QUEUED)
+        while for_the_device or for_either:
+            if for_either and len(queued) == QUEUED and not queued[0].query():
+                self._on_the_host(for_either.pop(), shrink)
+                continue
+            with self._torch.stream(next(turns)):
+                self._on_the_device((for_the_device or for_either).pop())
+                queued.append(self._torch.Event())
+                queued[-1].record()
+
+    def _on_the_device(self, piece: Piece) -> None:
+        weight, gradient, mean, square = (x.to(self._device, non_blocking=True) for x in piece.parts[:4])
+        self._adamw(piece, (weight, gradient.float(), mean, square), self._shrink)
+        for home, new in zip((piece.parts[0], *piece.parts[2:]), (weight, mean, square, weight), strict=False):
             home.copy_(new, non_blocking=True)
 
-    def _on_the_host(self, parameter: Tensor, parts: Sequence[Tensor], shrink: Tensor) -> None:
-        weight, gradient, mean, square, copy = parts
-        if gradient.dtype != weight.dtype:
-            gradient = self._widened[: len(gradient)].copy_(gradient)
-        self._adamw(parameter, (weight, gradient, mean, square), shrink)
+    def _on_the_host(self, piece: Piece, shrink: Tensor) -> None:
+        weight, gradient, mean, square, copy = piece.parts
+        self._adamw(piece, (weight, self._widened[: len(gradient)].copy_(gradient), mean, square), shrink)
         # torch's pinned allocator hands this block out again only when the device has read it.
         rounded = torch.empty(len(copy), dtype=copy.dtype, pin_memory=copy.is_cuda)
         copy.copy_(rounded.copy_(weight), non_blocking=True)
 
-    def _adamw(self, parameter: Tensor, parts: Sequence[Tensor], shrink: Tensor) -> None:
+    def _adamw(self, piece: Piece, parts: Sequence[Tensor], shrink: Tensor) -> None:
+        """Also divides the gradient by `shrink`, in place."""
         (beta1, beta2), (weight, gradient, mean, square) = self.settings.betas, parts
-        taken = torch.full((), float(self._steps[parameter]), device=weight.device)
+        number = torch.full((), float(piece.number), device=weight.device)
         torch._fused_adamw_(
-            [weight], [gradient], [mean], [square], [], [taken], grad_scale=shrink, amsgrad=False, maximize=False,
-            beta1=beta1, beta2=beta2, eps=self.settings.eps, lr=self._lr, weight_decay=self._decay[parameter],
+            [weight], [gradient], [mean], [square], [], [number], grad_scale=shrink, amsgrad=False, maximize=False,
+            beta1=beta1, beta2=beta2, eps=self.settings.eps, lr=self._lr, weight_decay=self._decay[piece.parameter],
         )  # fmt: skip
+        self._steps[piece.parameter] = piece.number
 
     def moments(self) -> Moments:
         self._torch.synchronize(self._device)

@@ -57,7 +57,7 @@ class Offloaded(Matrix):
     def cast(self, dtype: torch.dtype) -> Tensor:
         return self.copy
 
-    def place_for_gradient(self) -> Tensor:
+    def blank_gradient(self) -> Tensor:
         """A step's first product travels as it was made, which in bf16 is half the bytes. Sums are fp32."""
         first = self._one_product and self.weight.grad is None
         return torch.empty_like(self.copy, dtype=self.copy.dtype if first else torch.float32)

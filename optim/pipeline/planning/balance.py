@@ -89,13 +89,12 @@ def _after_sharded_passes(layers: int, ranks: int, passes: float, costs: Costs, 
     reduction = max(link.exposed(reduction, whole.backward), gradients / buckets + last)
     weights, beside = one_way(width * in_layers, buckets), layers * costs.layer.forward * (1 - 1 / buckets)
     shards = (whole.update - table.update) / ranks
-    # The first weights leave before the others are updated. They are whole buckets, and include the embedding's.
+    everything, first_bucket = embedding + weights + one_way(width * head), embedding + weights / buckets
+    # The first weights are whole buckets, with any embedding. They alone travel while the others are updated.
     first = costs.embedding.parameters - table.parameters + in_layers / buckets
     later = table.update + shards * (1 - max(HEAD_START, first / (whole.parameters - table.parameters)))
-    gathering = max(
-        link.exposed(embedding + weights + one_way(width * head), later + beside),
-        link.exposed(embedding + weights / buckets, later),
-    )
+    ahead = min(later, max(HEAD_START * everything, first_bucket))
+    gathering = max(link.exposed(everything, ahead + beside), link.exposed(first_bucket, ahead))
     return reduction + shards + table.update + gathering
 
 
