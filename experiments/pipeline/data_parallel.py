@@ -64,8 +64,6 @@ def tuned(job: Job, plain: StepOptions, group: dist.ProcessGroup | None = None) 
     arm, workload = job.arm, job.config.workload
     shape = -(-workload.batch_size // (group.size() if group else 1)), workload.seq_len
     stated: dict[str, Any] = {"precision": plain.precision, "checkpoint": plain.checkpoint, "offload": False}
-    if job.device.type == "cpu":  # so that one device and every rank run the same, which the receipt names
-        stated["compile"] = False
     if plain.micro_batch and plain.micro_batch < shape[0]:
         stated["micro_batch"] = plain.micro_batch
     stated |= {name: value for name in ("graph", "compile") if (value := getattr(arm, name)) is not None}

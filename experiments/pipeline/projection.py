@@ -39,11 +39,14 @@ class Projector:
     capacity: int
     """A device's bytes."""
 
-    def project(self, measured: Link | None, step_seconds: Callable[[], float]) -> dict[str, Any]:
-        """`step_seconds` times one more step of the one-device arm.
+    def project(self, measured: Link | None, step_seconds: Callable[[bool], float], compiled: bool) -> dict[str, Any]:
+        """`step_seconds` times one more step of the one-device arm, on all ranks at once or on the first.
 
         The machine may be quicker or slower now than it was during the arm's turns. That step takes turns with the
         parts, and its time now against its time then converts theirs.
+
+        The parts are a pipeline's, which are never `compiled`. Where that step is, so is a data-parallel rank's, and
+        its time on all ranks against the sum of its parts converts their passes.
         """
         config, outlook, devices = self.config, self.outlook, self.config.pipeline.projection.devices
         link, evidence = link_for(config.pipeline.projection, measured)
@@ -51,22 +54,29 @@ class Projector:
         sizes = {*config.micro_batch_sizes, min(-(-sequences // min(devices)), outlook.micro_batch)}
         sizes |= {size for _, _, size in outlook.layouts}
         rounds, steps = min(config.protocol.passes * config.protocol.rounds, MOST_ROUNDS), []
-        costs = self.watch.costs(sorted(sizes), rounds, lambda: steps.append(step_seconds()))
-        slowness = outlook.step_seconds / typical(self.watch.gather(steps)[0])
+        costs = self.watch.costs(
+            sorted(sizes), rounds, lambda: steps.append((step_seconds(False), compiled and step_seconds(True)))
+        )
+        of_ranks, share = self.watch.gather(steps), 1.0
+        slowness = outlook.step_seconds / typical([alone for alone, _ in of_ranks[0]])
+        if compiled:
+            whole = costs[size := max(one for one in costs if one <= outlook.micro_batch)].whole(self.watch.spec.layers)
+            slowest = typical([max(together for _, together in turn) for turn in zip(*of_ranks, strict=True)])
+            share = (slowest - whole.update) / (sequences / size * (whole.forward + whole.backward))
         planner = Planner(sequences, costs, link, self.capacity)
-        rows = [row for count in devices for row in self._rows(planner, count)]
+        rows = [row for count in devices for row in self._rows(planner, count, share)]
         for row in rows:
             row["step_seconds"] *= slowness
             row["tokens_per_s"] = outlook.tokens / row["step_seconds"]
         inputs = {"link": evidence, "link_bytes_per_s": link.bytes_per_s, "link_latency_s": link.latency_s}
-        inputs |= {"link_reduce_bytes_per_s": link.reduce_bytes_per_s, "slowness": slowness}
+        inputs |= {"link_reduce_bytes_per_s": link.reduce_bytes_per_s, "slowness": slowness, "compiled_share": share}
         inputs |= {"micro_batches": sequences // shared, "micro_batch": shared, "tokens_per_step": outlook.tokens}
         inputs |= {"layers": self.watch.spec.layers, "costs": {str(size): asdict(one) for size, one in costs.items()}}
         largest = largest_models(self.capacity, ranks := self.watch.ranks, costs[size := min(costs)], self.sharded)
         largest |= {"devices": ranks, "device_bytes": self.capacity, "micro_batch": size}
         return {"evidence": "projected", "formula": FORMULA, "inputs": inputs, "rows": rows, "largest": largest}
 
-    def _rows(self, planner: Planner, devices: int) -> Iterator[Row]:
+    def _rows(self, planner: Planner, devices: int, share: float) -> Iterator[Row]:
         """Each schedule as the plain arms run it and at its best, data parallelism at its best, and whatever ran."""
         ran = self.outlook.layouts if devices == self.config.pipeline.ranks else []
         layouts = dict.fromkeys(self._even(SCHEDULES, devices, [self.config.shared_micro_batch], planner), False)
@@ -80,7 +90,7 @@ class Projector:
             row: Row = {"devices": devices, "schedule": layout.plan.schedule, "partition": list(layout.plan.partition)}
             row |= {"micro_batch": layout.micro_batch, "balanced": balanced, "memory_bytes": planner.memory(layout)}
             yield row | {"step_seconds": planner.seconds(layout)}
-        replicas = {size: self._replicas(planner, devices, size) for size in planner.costs}
+        replicas = {size: self._replicas(planner, devices, size, share) for size in planner.costs}
         fitting = [size for size, row in replicas.items() if row["memory_bytes"][0] <= self.capacity]
         quickest = min(fitting, key=lambda size: replicas[size]["step_seconds"], default=min(replicas))
         wanted = {quickest, *(size for schedule, _, size in ran if schedule == DATA_PARALLEL)}
@@ -94,11 +104,13 @@ class Projector:
                 found += (Layout(plan, size) for plan in plans)
         return found
 
-    def _replicas(self, planner: Planner, devices: int, size: int) -> Row:
+    def _replicas(self, planner: Planner, devices: int, size: int, share: float) -> Row:
+        """`share` is what the passes take of their parts' time."""
         layers, costs = self.watch.spec.layers, planner.costs[size]
         passes = -(-planner.sequences // (devices * size))
         held = replica_bytes(layers, costs, devices if self.sharded else 1)
         row = {"devices": devices, "schedule": DATA_PARALLEL, "micro_batch": size, "memory_bytes": [held] * devices}
         bf16 = self.watch.options(size).low_precision
         seconds = data_parallel_seconds(layers, devices, passes, costs, planner.link, self.sharded, bf16)
-        return row | {"step_seconds": seconds}
+        whole = costs.whole(layers)
+        return row | {"step_seconds": seconds - (1 - share) * passes * (whole.forward + whole.backward)}

@@ -6,11 +6,9 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from ...optim.errors import Unsupported
 from ...optim.native import support
 from ...optim.native.options import Precision, StepOptions
 from ...optim.native.step import TrainStep
-from ...optim.native.tuned import cpu_kernels, tuned_options
 from ...optim.pipeline.deepspeed_engine import DeepSpeedPipeline, import_deepspeed
 from ...optim.pipeline.planning.costs import Stopwatch
 from ...optim.pipeline.planning.tune import Layout
@@ -88,24 +86,11 @@ def step_options(job: Job) -> StepOptions:
     else:
         precision = config.pipeline.precision
     options = replace(PLAIN, precision=precision)
-    if arm.kernels and not _tunes_itself(job):
-        best = tuned_stage_options if arm.staged else tuned_options
+    if arm.kernels and arm.staged:  # a whole model's step tunes itself
         packed = config.workload.documents == "isolated"
-        options = best(job.spec, job.device, shape := (size, config.workload.seq_len), precision, packed)
-        if not arm.staged and (job.device.type, precision) == ("cpu", "fp32"):
-            options = replace(options, kernels=(*options.kernels, *cpu_kernels(job.spec, shape)))
-    graph = options.graph if arm.graph is None or _tunes_itself(job) else arm.graph
+        options = tuned_stage_options(job.spec, job.device, (size, config.workload.seq_len), precision, packed)
+    graph = arm.graph if arm.staged and arm.graph is not None else options.graph
     return replace(options, micro_batch=size, graph=graph, checkpoint=bool(arm.checkpoint))
-
-
-def _tunes_itself(job: Job) -> bool:
-    """As a data-parallel arm does, and a tuned one on one device for a workload beyond the compact model."""
-    if job.arm.engine == "single" and job.arm.kernels:
-        try:
-            _ = job.spec
-        except Unsupported:
-            return True
-    return job.arm.data_parallel
 
 
 def _stage_options(job: Job) -> Callable[[int], StepOptions]:
@@ -127,7 +112,7 @@ def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject
     config, arm = _settings(job)
     if (options.micro_batch or 0) >= config.workload.batch_size:  # only a step of one pass keeps gradients in bf16
         options = replace(options, micro_batch=None)
-    if _tunes_itself(job):
+    if arm.kernels:
         step = tuned(job, options)
     else:
         step = TrainStep.from_weights(job.spec, job.weights, options, job.adamw, job.device)
@@ -143,16 +128,16 @@ def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject
             group, call = Group(job, seat, watch, config.pipeline.link_timeout_s), watch.call
     batch, gather = job.batch(0), group.gather if group else lambda value: [value]
 
-    def step_seconds() -> float:
-        """On the first rank alone, as in the arm's own turns."""
+    def step_seconds(together: bool) -> float:
+        """On all ranks at once, or on the first alone, as in the arm's own turns."""
         gather(None)
-        return wall_seconds(partial(step.step, batch, 0.0), step.synchronize) if seat.rank == 0 else 0.0
+        return wall_seconds(partial(step.step, batch, 0.0), step.synchronize) if together or not seat.rank else 0.0
 
     def projection() -> Facts:
         job.progress("timing each part of the model")
         parts = Stopwatch(job.spec, job.weights, _stage_options(job), batch, job.device, seat.ranks, gather)
         projector = Projector(config, outlook, parts, bool(arm.kernels), capacity(job, meter, seat.ranks))
         with call():
-            return projector.project(group.link if group else None, step_seconds)
+            return projector.project(group.link if group else None, step_seconds, step.options.compile)
 
     return Subject(step, options.precision, meter, details=projection)

@@ -30,7 +30,7 @@ class PipelineArm(TrainingArm):
     """Whether those include CUDA graphs. Default: yes, on a GPU."""
     checkpoint: bool | None = None
     compile: bool | None = Field(None, exclude_if=lambda compile: compile is None)
-    """Compiled blocks, for a data-parallel arm. Default: on a GPU, wherever the kernels do not run."""
+    """Compiled blocks, for a data-parallel arm. Default: as the tuned step finds best, and for a peer on a GPU."""
 
     @property
     def data_parallel(self) -> bool:

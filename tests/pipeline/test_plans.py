@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +15,11 @@ from torch.distributed._functional_collectives import wait_tensor
 
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.families import compose
-from gpu_receipts.experiments.pipeline.placement import Machine, environment, require_room, seats
-from gpu_receipts.experiments.pipeline.projection import link_for
+from gpu_receipts.experiments.pipeline.placement import Machine, Outlook, environment, require_room, seats
+from gpu_receipts.experiments.pipeline.projection import Projector, link_for
 from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
 from gpu_receipts.experiments.pipeline.watch import waits_for_a_rank
-from gpu_receipts.optim import Unsupported
+from gpu_receipts.optim import StepOptions, Unsupported
 from gpu_receipts.optim.pipeline.link import Link, wait_for
 from gpu_receipts.optim.pipeline.order import most_in_flight, task_order
 from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan, require_micro_batches
@@ -194,6 +195,24 @@ def test_a_sharded_step_hides_its_transfers_behind_both_passes(monkeypatch):
     # A long update hides the first weights' 6 s, and no more: the others have yet to be made.
     slow = replace(sizes, layer=replace(sizes.layer, update=50))
     assert after_the_passes(2, slow) == pytest.approx((20 - 8) + 100 + (20 - 6 - 3))
+
+
+def test_a_compiled_step_shortens_the_projection_of_data_parallelism_and_not_that_of_a_pipeline():
+    def projected(compiled):
+        watch = SimpleNamespace(spec=SimpleNamespace(layers=4), ranks=2, options=lambda size: StepOptions())
+        watch.costs = lambda sizes, rounds, between: (
+            between() or {1: replace(costs(), layer=LAYER + Cost(parameters=1))}
+        )
+        watch.gather = lambda steps: [steps, [(0.0, together + 12) for _, together in steps]]  # the other is slower
+        outlook = Outlook(micro_batch=2, step_seconds=20, tokens=4, layouts=[], together=True)
+        settings = config("workload.batch_size=4", "pipeline.projection.devices=[2]")
+        found = Projector(settings, outlook, watch, True, 2**40).project(FREE, lambda all: 24 if all else 20, compiled)
+        return {row["schedule"]: row["step_seconds"] for row in found["rows"]}
+
+    # Four sequences through four layers add up to 48 s, and the slower rank's compiled step takes 36.
+    plain, compiled = projected(False), projected(True)
+    assert (plain.pop("data-parallel"), compiled.pop("data-parallel")) == (24, 18)
+    assert plain == compiled != {}
 
 
 def test_a_tied_embedding_in_bf16_leaves_only_its_rows_to_wait_for(monkeypatch):

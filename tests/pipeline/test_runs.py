@@ -24,6 +24,7 @@ from gpu_receipts.experiments.pipeline.bench import PipelineBench
 from gpu_receipts.experiments.pipeline.placement import SEAT_VARIABLE, Seat
 from gpu_receipts.experiments.worker.initial import write_weights
 from gpu_receipts.experiments.worker.job import Job
+from gpu_receipts.optim.native import tuner
 from gpu_receipts.optim.pipeline.planning.tune import winner
 from gpu_receipts.receipts.families.pipeline_details import PipelineDetails
 from gpu_receipts.receipts.schema import Arm
@@ -180,7 +181,9 @@ def test_every_form_of_data_parallelism_has_parity(run, adapter, tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(MULTIMODAL))
         sizes["ddp"], model = 4, [f"model.source={tmp_path}", "model.shape=null", "adapter.targets=[q_proj,up_proj]"]
     stated = f"arms=[{','.join(sizes)}]", *(f"++arm.{name}.micro_batch={size}" for name, size in sizes.items())
-    status, folder = run("experiment=data-parallel", f"adapter={adapter}", *model, *stated)
+    status, folder = run(
+        "experiment=data-parallel", f"adapter={adapter}", *model, *stated, "++arm.tuned-ddp.compile=false"
+    )
     _, arms = arms_of(folder / "runs")
     assert {name: (arm.status, arm.reason) for name, arm in arms.items()} == dict.fromkeys(sizes, ("ok", None))
     assert status == 0 and ("model=compact" in arms["tuned-ddp"].features) == (adapter == "none")
@@ -213,7 +216,11 @@ def test_one_tuned_device_takes_any_workload_and_a_whole_batch_in_one_pass(
     write_weights(job)
     seat = Seat(rank=0, ranks=2, machines=1, host="", gpu=None, cores=[], shared=False)
     monkeypatch.setenv(SEAT_VARIABLE, seat.model_dump_json())
+    races = []
+    monkeypatch.setattr(tuner, "FLOPS_WORTH_COMPILING", 0)
+    monkeypatch.setattr(tuner.Tuner, "_raced", lambda self, outline, built: races.append(outline) or built(False))
     subject = runner.build(job)
+    assert races  # compiled blocks get their chance, as in the native family
     assert subject.trainer.step(job.batch(0), 1e-3).isfinite() and job.name in config.arms
     assert feature in subject.features and subject.trainer.options.micro_batch is None
     if not projected:
