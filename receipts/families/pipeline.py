@@ -116,9 +116,13 @@ def checks_of(single: Arm, receipt: Receipt) -> dict[Any, Arm]:
         if not other.factory and switches == (ours.kernels, ours.graph, ours.checkpoint):
             if facts.engine == "torch":
                 found[facts.schedule, tuple(facts.partition or ()), facts.micro_batch] = other.arm
-            elif facts.engine in ("ddp", "sharded") and "compile=true" not in other.arm.features:
+            elif facts.engine in ("ddp", "sharded") and _compiled(other.arm) == _compiled(single):
                 found[DATA_PARALLEL, (), facts.micro_batch] = other.arm
     return found
+
+
+def _compiled(arm: Arm) -> bool:
+    return "compile=true" in arm.features
 
 
 def _check_projection(single: Entrant, receipt: Receipt) -> None:

@@ -6,6 +6,7 @@ from simulation import arm, receipt, stopped
 from gpu_receipts.experiments.families import compose
 from gpu_receipts.receipts import table
 from gpu_receipts.receipts.conclusion import conclusion
+from gpu_receipts.receipts.families.pipeline import checks_of
 from gpu_receipts.receipts.families.pipeline_advice import advice, losses
 
 CONFIG = compose(["experiment=pipeline", "data.max_tokens=64"]).stored()
@@ -98,6 +99,14 @@ def test_a_second_device_gets_no_credit_for_optimizations_that_the_first_lacks(b
     assert said() == [f"Run single-tuned for advice, as no arm on one device was as optimized as {better.name}."]
     choice, *_, last = said(projection=projected(interleaved=1.6))
     assert choice.endswith("a pipeline gives 1.60x (projected).") and f"leaves out {better.name}" in last
+
+
+@pytest.mark.parametrize("one", [[], ["compile=true"]])
+@pytest.mark.parametrize("two", [[], ["compile=true"]])
+def test_a_projection_is_held_only_against_ranks_that_compile_as_its_one_device_does(one, two):
+    alone = arm("single-tuned", role="peer", details={"engine": "single"}, features=one)
+    made = made_of(alone, arm("tuned-ddp", details=REPLICAS | {"engine": "sharded"}, features=two))
+    assert bool(checks_of(made.arms[0], made)) == (one == two)
 
 
 def test_a_whole_process_on_a_cpu_is_not_held_against_an_estimate_of_tensors():
