@@ -45,8 +45,8 @@ class Projector:
         The machine may be quicker or slower now than it was during the arm's turns. That step takes turns with the
         parts, and its time now against its time then converts theirs.
 
-        The parts are a pipeline's, which are never `compiled`. Where that step is, so is a data-parallel rank's, and
-        its time on all ranks against the sum of its parts converts their passes.
+        The parts are never `compiled`. Where that step is, its time on all ranks against the sum of its parts converts
+        their passes, for data parallelism and for the schedules that can take compiled blocks.
         """
         config, outlook, devices = self.config, self.outlook, self.config.pipeline.projection.devices
         link, evidence = link_for(config.pipeline.projection, measured)
@@ -89,7 +89,9 @@ class Projector:
         for layout, balanced in layouts.items():
             row: Row = {"devices": devices, "schedule": layout.plan.schedule, "partition": list(layout.plan.partition)}
             row |= {"micro_batch": layout.micro_batch, "balanced": balanced, "memory_bytes": planner.memory(layout)}
-            yield row | {"step_seconds": planner.seconds(layout)}
+            yield row | {"step_seconds": (seconds := planner.seconds(layout))}
+            if share != 1 and layout.plan.schedule in ("1f1b", "interleaved"):
+                yield row | {"step_seconds": seconds * share, "compile": True}
         replicas = {size: self._replicas(planner, devices, size, share) for size in planner.costs}
         fitting = [size for size, row in replicas.items() if row["memory_bytes"][0] <= self.capacity]
         quickest = min(fitting, key=lambda size: replicas[size]["step_seconds"], default=min(replicas))

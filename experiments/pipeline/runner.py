@@ -12,7 +12,7 @@ from ...optim.native.step import TrainStep
 from ...optim.pipeline.deepspeed_engine import DeepSpeedPipeline, import_deepspeed
 from ...optim.pipeline.planning.costs import Stopwatch
 from ...optim.pipeline.planning.tune import Layout
-from ...optim.pipeline.stage import PLAIN, tuned_stage_options
+from ...optim.pipeline.stage import PLAIN, compiled_stage_options, tuned_stage_options
 from ...optim.pipeline.staged import StagedTrainer
 from ...optim.pipeline.torch_engine import TorchPipeline
 from ...optim.race import wall_seconds
@@ -53,11 +53,13 @@ def build(job: Job) -> Subject:
             engine = DeepSpeedPipeline if arm.engine == "deepspeed" else TorchPipeline
             sized = _stage_options(job)
 
-            def make(layout: Layout) -> StagedTrainer:
-                return engine(job.spec, job.weights, layout.plan, sized(layout.micro_batch), job.adamw, job.device)
+            def make(layout: Layout, compiled: bool) -> StagedTrainer:
+                own = compiled_stage_options(sized(layout.micro_batch)) if compiled else sized(layout.micro_batch)
+                return engine(job.spec, job.weights, layout.plan, own, job.adamw, job.device)
 
-            (plan, size), trials = choose(job, group, meter, sized, make)
-            trainer, options = make(Layout(plan, size)), sized(size)
+            (plan, size), compiled, trials = choose(job, group, meter, sized, make)
+            trainer = make(Layout(plan, size), compiled)
+            options = trainer.options
             facts |= {"micro_batch": size} | ({"search": trials} if trials and not seat.shared else {})
             features = [f"schedule={plan.schedule}", f"partition={list(plan.partition)}".replace(" ", "")]
             features += options.features()

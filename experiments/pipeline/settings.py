@@ -30,7 +30,7 @@ class PipelineArm(TrainingArm):
     """Whether those include CUDA graphs. Default: yes, on a GPU."""
     checkpoint: bool | None = None
     compile: bool | None = Field(None, exclude_if=lambda compile: compile is None)
-    """Compiled blocks, for a data-parallel arm. Default: as the tuned step finds best, and for a peer on a GPU."""
+    """Compiled blocks. Default: where a tuned arm finds them quicker, and for a data-parallel peer on a GPU."""
 
     @property
     def data_parallel(self) -> bool:
@@ -53,7 +53,7 @@ class PipelineArm(TrainingArm):
             (self.engine == "deepspeed" and self.schedule not in (None, "1f1b"), "deepspeed runs only 1f1b"),
             (hooked and self.kernels, f"the kernels bypass the gradient hooks that {self.engine} needs; see tuned-ddp"),
             (self.engine == "sharded" and not self.kernels, "the sharded engine is the tuned step, with kernels=true"),
-            (self.compile and not self.data_parallel, "compile is for the data-parallel arms"),
+            (self.compile and not self.data_parallel, "compile=true is for the data-parallel arms"),
             (self.graph and not self.kernels, "graph needs kernels=true"),
             (self.schedule == "best" and isinstance(self.partition, list), "a list of layers needs a named schedule"),
         ):

@@ -34,7 +34,7 @@ def _projected(scaling: Scaling) -> Iterator[str]:
     rows = sorted((row for row in scaling.rows if row.speedup), key=lambda row: (row.devices, row.tokens_per_s))
     best = {(row.devices, row.schedule == DATA_PARALLEL): row for row in rows}
     for (devices, replicas), row in sorted(best.items()):
-        way = "data parallelism" if replicas else f"{row.schedule}, layers {row.partition}"
+        way = "data parallelism" if replicas else f"{row.schedule}, {'compiled ' * row.compile}layers {row.partition}"
         rate = f"{row.tokens_per_s:,.0f} tokens/s ({row.speedup:.2f}x)"
         yield f"projected to {devices} devices: {rate} with {way} and micro-batches of {row.micro_batch}"
     if (inputs := scaling.inputs) and inputs.link_bytes_per_s:

@@ -379,9 +379,12 @@ StepMaker = Callable[[Network, StepOptions, AdamWSettings, torch.device], TrainS
 @contextmanager
 def running(options: StepOptions, device: torch.device) -> Iterator[None]:
     """The process-wide settings that a step with these options runs under."""
-    limit = torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS) if options.compile else nullcontext()
-    with _tf32(options.precision == "tf32"), _current(device), limit:
+    with _tf32(options.precision == "tf32"), _current(device), compiling(options):
         yield
+
+
+def compiling(options: StepOptions) -> Any:
+    return torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS) if options.compile else nullcontext()
 
 
 @contextmanager

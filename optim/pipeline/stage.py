@@ -152,13 +152,25 @@ def tuned_stage_options(
     return StageOptions(**vars(best), cpu_ops=True, packed_weights=packs)
 
 
+def compiled_stage_options(options: StepOptions) -> StepOptions:
+    """Compiled blocks in the place of a CPU's kernels. Their backward pass is one piece, so zero-bubble cannot run."""
+    return replace(
+        PLAIN,
+        precision=options.precision,
+        loss=options.loss,
+        compile=True,
+        checkpoint=options.checkpoint,
+        micro_batch=options.micro_batch,
+    )
+
+
 def require(options: StepOptions, device: torch.device) -> None:
     """Raises Unsupported for a switch that a stage would not honour."""
     packs = StageOptions(**vars(options)).packed_weights
     for lacking, what in (
         (packs and not (device.type == "cpu" and onednn.available()), "packed_weights without oneDNN on an x86 CPU"),
         (options.model != "compact", "model=transformers"),
-        (options.compile, "compile"),
+        (options.compile and device.type != "cpu", "compile on a GPU"),
         (options.residual != "fp32", f"residual={options.residual}"),
         (options.precision not in ("fp32", "bf16"), f"precision={options.precision}"),
         (options.graph and "accumulate" not in options.kernels, "graph without the accumulate kernel"),

@@ -8,8 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..batch import Batch, MicroBatch
+from ..errors import Unsupported
 from ..native.optimizer import optimizer_for
 from ..native.options import StepOptions
+from ..native.step import compiling
+from ..native.support import require_compiled
 from ..spec import ModelSpec
 from ..trainer import AdamWSettings, TorchTrainer
 from .alike import checksum, ranks_agree
@@ -49,6 +52,8 @@ class StagedTrainer(TorchTrainer):
             )
         if options.micro_batch is None:
             raise ValueError("a pipeline needs options.micro_batch, the sequences in each micro-batch")
+        if options.compile and plan.schedule == "zero-bubble":
+            raise Unsupported("a pipeline stage does not take compile under zero-bubble, which splits its passes")
         require(options, self.device)
         self.micro_batch, last = options.micro_batch, plan.stages - 1
         with self.device:
@@ -154,7 +159,7 @@ class StagedTrainer(TorchTrainer):
         rows = batch.ids.unique().to(self.device) if self._tied else None  # now, while the device is idle
         for parameter in self.optimizer.parameters:
             parameter.grad = self._fixed.get(parameter)
-        with self._attention.chosen_for(first):
+        with self._attention.chosen_for(first), compiling(self.options):
             shape = count, first.ids.shape, first.positions is None
             if shape != self._shape:
                 require_micro_batches(self.plan.schedule, self.plan.ranks, count)
@@ -168,6 +173,8 @@ class StagedTrainer(TorchTrainer):
             for stage in self.stages.values():
                 stage.feed(micro_batches)
             self._run(micro_batches)
+        if self.options.compile and any(stage.model.blocks for stage in self.stages.values()):
+            require_compiled()
         if self._tied and rows is not None:
             self._tied.finish(rows)
         losses = [loss for stage in self.stages.values() for loss in stage.losses]

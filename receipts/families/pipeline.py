@@ -78,6 +78,8 @@ class Entrant:
         if (self.engine, bool(self.checkpoint), self.factory) != (over.engine, bool(over.checkpoint), over.factory):
             return "total"
         if (bool(self.kernels), self.graph) == (bool(over.kernels), over.graph):
+            if _compiled(self.arm) != _compiled(over.arm):
+                return "total"
             searched = any(trial.micro_batch for trial in self.facts.search)
             return "schedule" if self.facts.micro_batch == over.facts.micro_batch else "plan" if searched else "total"
         return "kernels" if self.layout == over.layout else "total"
@@ -136,6 +138,8 @@ def _check_projection(single: Entrant, receipt: Receipt) -> None:
         rows.append({key: value for key, value in row.items() if key not in FROM_THE_RUN})
         rows[-1]["speedup"] = step.tokens_per_s / alone
         arm = alike.get((step.schedule, tuple(step.partition), step.micro_batch or scaling.inputs.micro_batch))
+        if arm and step.schedule != DATA_PARALLEL and step.compile != _compiled(arm):
+            continue
         if arm and PipelineDetails.of(arm).ranks in (None, step.devices):
             measured = stats.rate(arm.samples)
             error = step.tokens_per_s / measured - 1

@@ -70,6 +70,8 @@ class Step(Part):
     partition: list[Layers] = []
     micro_batch: Count | None = None
     balanced: bool = False
+    compile: bool = False
+    """Of a pipeline's blocks."""
     memory_bytes: list[Count] = []
     """Of each device."""
     step_seconds: Positive | None = None
@@ -82,7 +84,11 @@ class Step(Part):
     @property
     def name(self) -> str:
         size = f", micro-batch {self.micro_batch}" * bool(self.micro_batch)
-        return f"{self.schedule} on {self.devices} devices{size}" + ", balanced" * self.balanced
+        return (
+            f"{self.schedule} on {self.devices} devices{size}"
+            + ", balanced" * self.balanced
+            + ", compiled" * self.compile
+        )
 
 
 class Inputs(Part):

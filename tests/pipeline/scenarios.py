@@ -16,7 +16,7 @@ from gpu_receipts.optim import AdamWSettings, Batch, ModelSpec, Unsupported
 from gpu_receipts.optim.pipeline.deepspeed_engine import DeepSpeedPipeline
 from gpu_receipts.optim.pipeline.link import CorruptTransfer, check_link
 from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan
-from gpu_receipts.optim.pipeline.stage import PLAIN, tuned_stage_options
+from gpu_receipts.optim.pipeline.stage import PLAIN, compiled_stage_options, tuned_stage_options
 from gpu_receipts.optim.pipeline.torch_engine import TorchPipeline
 from gpu_receipts.optim.pipeline.tracing.activations import peak_activation_bytes
 
@@ -34,6 +34,7 @@ class Case:
     packed: bool = False
     checkpoint: bool = False
     precision: str = "fp32"
+    compiled: bool = False
 
     def __str__(self):
         changed = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Case, name, value)]
@@ -52,6 +53,7 @@ CASES = {
         Case("1f1b", "deepspeed", partition=(4.5, 1.5), packed=True),
         Case("interleaved", packed=True, checkpoint=True),
         Case("zero-bubble", partition=(1.5, 0.5, 2.5, 1.5), packed=True, checkpoint=True, kernels=True),
+        Case("interleaved", partition=(1.5, 1.5, 3, 0), kernels=True, compiled=True),
         Case("zero-bubble", kernels=True, precision="bf16"),
         Case("1f1b", kernels=True, packed=True, precision="bf16"),
     ],
@@ -93,6 +95,9 @@ class Rank:
         if case.kernels:
             options = tuned_stage_options(spec, self.device, (2, LENGTH), case.precision, case.packed)
         options = replace(options, micro_batch=2, checkpoint=case.checkpoint, precision=case.precision)
+        if case.compiled and self.device.type == "cpu":
+            torch.compiler.set_stance(force_backend="aot_eager")  # the same graphs, with no C++ to wait for
+            options = compiled_stage_options(options)
         engine = DeepSpeedPipeline if case.engine == "deepspeed" else TorchPipeline
         return engine(spec, weights, plan, options, settings, self.device)
 
@@ -134,7 +139,13 @@ class Rank:
             "micro-batches": lambda: self.build(Case("1f1b")).step(batch_of(2, 0), LR),
             "layers": lambda: self.build(Case("1f1b", partition=(1, 1))),
             "deepspeed": lambda: self.build(Case("gpipe", "deepspeed")).step(batch_of(4, 0), LR),
-            "compile": lambda: TorchPipeline(spec, weights, even, replace(PLAIN, compile=True)),
+            "compile": lambda: TorchPipeline(
+                spec,
+                weights,
+                Plan.even("zero-bubble", self.ranks, LAYERS),
+                replace(PLAIN, compile=True),
+                device=self.device,
+            ),
         }
         messages = {}
         for name, attempt in attempts.items():

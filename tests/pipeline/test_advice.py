@@ -6,7 +6,7 @@ from simulation import arm, receipt, stopped
 from gpu_receipts.experiments.families import compose
 from gpu_receipts.receipts import table
 from gpu_receipts.receipts.conclusion import conclusion
-from gpu_receipts.receipts.families.pipeline import checks_of
+from gpu_receipts.receipts.families.pipeline import Entrant, checks_of
 from gpu_receipts.receipts.families.pipeline_advice import advice, losses
 
 CONFIG = compose(["experiment=pipeline", "data.max_tokens=64"]).stored()
@@ -107,6 +107,12 @@ def test_a_projection_is_held_only_against_ranks_that_compile_as_its_one_device_
     alone = arm("single-tuned", role="peer", details={"engine": "single"}, features=one)
     made = made_of(alone, arm("tuned-ddp", details=REPLICAS | {"engine": "sharded"}, features=two))
     assert bool(checks_of(made.arms[0], made)) == (one == two)
+
+
+@pytest.mark.parametrize(("features", "factor"), [([], "schedule"), (["compile=true"], "total")])
+def test_what_compiled_blocks_gain_is_not_put_down_to_the_schedule(features, factor):
+    made = made_of(arm("tuned", details=STAGED, features=features), arm("kernels", details=STAGED))
+    assert Entrant(made.arms[0], made).factor(Entrant(made.arms[1], made)) == factor
 
 
 def test_a_whole_process_on_a_cpu_is_not_held_against_an_estimate_of_tensors():

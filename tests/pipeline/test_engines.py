@@ -137,7 +137,7 @@ def test_what_cannot_run_is_refused_by_name(device):
         "micro-batches": "1f1b on 2 ranks needs at least 2 micro-batches a step, and there are 1",
         "layers": "expected a plan for 6 layers on 2 ranks, found 2 layers on 2",
         "deepspeed": "DeepSpeed's engine runs 1f1b, not gpipe",
-        "compile": "a pipeline stage does not take compile",
+        "compile": "a pipeline stage does not take compile under zero-bubble, which splits its passes",
     }
 
 

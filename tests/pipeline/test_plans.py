@@ -15,6 +15,7 @@ from torch.distributed._functional_collectives import wait_tensor
 
 from gpu_receipts.experiments.cli import main
 from gpu_receipts.experiments.families import compose
+from gpu_receipts.experiments.pipeline import search
 from gpu_receipts.experiments.pipeline.placement import Machine, Outlook, environment, require_room, seats
 from gpu_receipts.experiments.pipeline.projection import Projector, link_for
 from gpu_receipts.experiments.pipeline.pulse import Pulse, diagnose
@@ -197,7 +198,7 @@ def test_a_sharded_step_hides_its_transfers_behind_both_passes(monkeypatch):
     assert after_the_passes(2, slow) == pytest.approx((20 - 8) + 100 + (20 - 6 - 3))
 
 
-def test_a_compiled_step_shortens_the_projection_of_data_parallelism_and_not_that_of_a_pipeline():
+def test_a_compiled_step_shortens_the_projection_of_every_way_that_can_compile_too():
     def projected(compiled):
         watch = SimpleNamespace(spec=SimpleNamespace(layers=4), ranks=2, options=lambda size: StepOptions())
         watch.costs = lambda sizes, rounds, between: (
@@ -207,12 +208,20 @@ def test_a_compiled_step_shortens_the_projection_of_data_parallelism_and_not_tha
         outlook = Outlook(micro_batch=2, step_seconds=20, tokens=4, layouts=[], together=True)
         settings = config("workload.batch_size=4", "pipeline.projection.devices=[2]")
         found = Projector(settings, outlook, watch, True, 2**40).project(FREE, lambda all: 24 if all else 20, compiled)
-        return {row["schedule"]: row["step_seconds"] for row in found["rows"]}
+        return {(row["schedule"], row["micro_batch"], "compile" in row): row["step_seconds"] for row in found["rows"]}
 
     # Four sequences through four layers add up to 48 s, and the slower rank's compiled step takes 36.
     plain, compiled = projected(False), projected(True)
-    assert (plain.pop("data-parallel"), compiled.pop("data-parallel")) == (24, 18)
-    assert plain == compiled != {}
+    assert [rows.pop(("data-parallel", 1, False)) for rows in (plain, compiled)] == [24, 18]
+    assert compiled == plain | {(way, 1, True): 0.75 * plain[way, 1, False] for way in ("1f1b", "interleaved")}
+
+
+@pytest.mark.parametrize(("rival", "compiled"), [([1.1, 2.2, 2.0], True), ([0.9, 1.8, 9.0], False)])
+def test_compiled_blocks_must_win_most_of_their_turns(rival, compiled):
+    plain = {"schedule": "zero-bubble", "partition": [1, 1, 1, 1], "micro_batch": 2, "step_seconds": [5.0]}
+    duel = plain | {"schedule": "interleaved", "compile": True, "step_seconds": [1.0, 2.0, 3.0], "rival_seconds": rival}
+    layout, found = search._best([plain, duel])
+    assert (found, layout.plan.schedule) == (compiled, "interleaved" if compiled else "zero-bubble")
 
 
 def test_a_tied_embedding_in_bf16_leaves_only_its_rows_to_wait_for(monkeypatch):

@@ -88,11 +88,17 @@ def winner(trials: Sequence[Sequence[float]]) -> int:
 
 def trial_seconds(build: Callable[[], StagedTrainer], batch: Batch) -> list[float]:
     """A few steps, each on its slowest rank, so that every rank has the same figures."""
-    trainer, seconds = build(), []
-    for _ in range(1 + TRIAL_STEPS):
-        seconds.append(wall_seconds(partial(trainer.step, batch, 0.0), trainer.synchronize))
-    slowest = torch.tensor(seconds[1:], device=trainer.device)  # the first is warm-up, and brings the ranks into step
+    return seconds_in_turns([build], batch, TRIAL_STEPS)[0]
+
+
+def seconds_in_turns(builds: Sequence[Callable[[], StagedTrainer]], batch: Batch, steps: int) -> list[list[float]]:
+    """`trial_seconds` for trainers that are alive together and take turns."""
+    trainers = [build() for build in builds]
+    seconds = [
+        [wall_seconds(partial(one.step, batch, 0.0), one.synchronize) for one in trainers] for _ in range(1 + steps)
+    ]
+    slowest = torch.tensor(seconds[1:], device=trainers[0].device)  # the first warms up, and brings the ranks into step
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    del trainer
+    del trainers
     gc.collect()  # an engine is full of cycles, and the next trial needs its memory
-    return slowest.tolist()
+    return slowest.T.tolist()
