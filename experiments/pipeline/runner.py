@@ -130,10 +130,10 @@ def _single(job: Job, seat: Seat, options: StepOptions, facts: Facts) -> Subject
             group, call = Group(job, seat, watch, config.pipeline.link_timeout_s), watch.call
     batch, gather = job.batch(0), group.gather if group else lambda value: [value]
 
-    def step_seconds(together: bool) -> float:
-        """On all ranks at once, or on the first alone, as in the arm's own turns."""
+    def step_seconds() -> float:
+        """On the first rank alone, as in the arm's own turns."""
         gather(None)
-        return wall_seconds(partial(step.step, batch, 0.0), step.synchronize) if together or not seat.rank else 0.0
+        return wall_seconds(partial(step.step, batch, 0.0), step.synchronize) if seat.rank == 0 else 0.0
 
     def projection() -> Facts:
         job.progress("timing each part of the model")

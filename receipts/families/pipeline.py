@@ -138,9 +138,7 @@ def _check_projection(single: Entrant, receipt: Receipt) -> None:
         rows.append({key: value for key, value in row.items() if key not in FROM_THE_RUN})
         rows[-1]["speedup"] = step.tokens_per_s / alone
         arm = alike.get((step.schedule, tuple(step.partition), step.micro_batch or scaling.inputs.micro_batch))
-        if arm and step.schedule != DATA_PARALLEL and step.compile != _compiled(arm):
-            continue
-        if arm and PipelineDetails.of(arm).ranks in (None, step.devices):
+        if arm and step.compile == _compiled(arm) and PipelineDetails.of(arm).ranks in (None, step.devices):
             measured = stats.rate(arm.samples)
             error = step.tokens_per_s / measured - 1
             rows[-1] |= {"measured_arm": arm.name, "measured_tokens_per_s": measured, "error": error}

@@ -71,7 +71,6 @@ class Step(Part):
     micro_batch: Count | None = None
     balanced: bool = False
     compile: bool = False
-    """Of a pipeline's blocks."""
     memory_bytes: list[Count] = []
     """Of each device."""
     step_seconds: Positive | None = None

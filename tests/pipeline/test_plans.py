@@ -25,7 +25,7 @@ from gpu_receipts.optim.pipeline.link import Link, wait_for
 from gpu_receipts.optim.pipeline.order import most_in_flight, task_order
 from gpu_receipts.optim.pipeline.plan import SCHEDULES, Plan, require_micro_batches
 from gpu_receipts.optim.pipeline.planning.balance import balance, data_parallel_seconds, step_seconds
-from gpu_receipts.optim.pipeline.planning.costs import Cost, Costs
+from gpu_receipts.optim.pipeline.planning.costs import Cost, Costs, Stopwatch
 from gpu_receipts.optim.pipeline.planning.memory import largest_models, pipeline_bytes, replica_bytes
 from gpu_receipts.optim.pipeline.planning.tune import Layout, Planner, winner
 from gpu_receipts.optim.pipeline.tracing.timeline import Span, busy_seconds, with_transfers
@@ -199,21 +199,21 @@ def test_a_sharded_step_hides_its_transfers_behind_both_passes(monkeypatch):
 
 
 def test_a_compiled_step_shortens_the_projection_of_every_way_that_can_compile_too():
+    class Parts(Stopwatch):
+        def costs(self, sizes, rounds, between):
+            between()
+            return {1: replace(costs(), layer=LAYER * (0.75 if self.options(1).compile else 1) + Cost(parameters=1))}
+
     def projected(compiled):
-        watch = SimpleNamespace(spec=SimpleNamespace(layers=4), ranks=2, options=lambda size: StepOptions())
-        watch.costs = lambda sizes, rounds, between: (
-            between() or {1: replace(costs(), layer=LAYER + Cost(parameters=1))}
-        )
-        watch.gather = lambda steps: [steps, [(0.0, together + 12) for _, together in steps]]  # the other is slower
+        watch = Parts(SimpleNamespace(layers=4), {}, lambda size: StepOptions(), None, None, 2)
         outlook = Outlook(micro_batch=2, step_seconds=20, tokens=4, layouts=[], together=True)
         settings = config("workload.batch_size=4", "pipeline.projection.devices=[2]")
-        found = Projector(settings, outlook, watch, True, 2**40).project(FREE, lambda all: 24 if all else 20, compiled)
-        return {(row["schedule"], row["micro_batch"], "compile" in row): row["step_seconds"] for row in found["rows"]}
+        found = Projector(settings, outlook, watch, True, 2**40).project(FREE, lambda: 20, compiled)
+        return {(row["schedule"], "compile" in row): row["step_seconds"] for row in found["rows"]}
 
-    # Four sequences through four layers add up to 48 s, and the slower rank's compiled step takes 36.
     plain, compiled = projected(False), projected(True)
-    assert [rows.pop(("data-parallel", 1, False)) for rows in (plain, compiled)] == [24, 18]
-    assert compiled == plain | {(way, 1, True): 0.75 * plain[way, 1, False] for way in ("1f1b", "interleaved")}
+    assert (plain.pop(("data-parallel", False)), compiled.pop(("data-parallel", True))) == (24, 18)
+    assert compiled == plain | {(way, True): 0.75 * plain[way, False] for way in ("1f1b", "interleaved")}
 
 
 @pytest.mark.parametrize(("rival", "compiled"), [([1.1, 2.2, 2.0], True), ([0.9, 1.8, 9.0], False)])
