@@ -8,7 +8,7 @@ from .. import stats
 from ..schema import Arm, Receipt
 from .base import Family, own
 from .pipeline_advice import advice
-from .pipeline_details import DATA_PARALLEL, Factor, Gain, PipelineDetails
+from .pipeline_details import DATA_PARALLEL, Factor, Gain, PipelineDetails, compiled
 
 FROM_THE_RUN = ("speedup", "measured_arm", "measured_tokens_per_s", "error")
 
@@ -78,7 +78,7 @@ class Entrant:
         if (self.engine, bool(self.checkpoint), self.factory) != (over.engine, bool(over.checkpoint), over.factory):
             return "total"
         if (bool(self.kernels), self.graph) == (bool(over.kernels), over.graph):
-            if _compiled(self.arm) != _compiled(over.arm):
+            if compiled(self.arm) != compiled(over.arm):
                 return "total"
             searched = any(trial.micro_batch for trial in self.facts.search)
             return "schedule" if self.facts.micro_batch == over.facts.micro_batch else "plan" if searched else "total"
@@ -118,13 +118,9 @@ def checks_of(single: Arm, receipt: Receipt) -> dict[Any, Arm]:
         if not other.factory and switches == (ours.kernels, ours.graph, ours.checkpoint):
             if facts.engine == "torch":
                 found[facts.schedule, tuple(facts.partition or ()), facts.micro_batch] = other.arm
-            elif facts.engine in ("ddp", "sharded") and _compiled(other.arm) == _compiled(single):
+            elif facts.engine in ("ddp", "sharded") and compiled(other.arm) == compiled(single):
                 found[DATA_PARALLEL, (), facts.micro_batch] = other.arm
     return found
-
-
-def _compiled(arm: Arm) -> bool:
-    return "compile=true" in arm.features
 
 
 def _check_projection(single: Entrant, receipt: Receipt) -> None:
@@ -138,7 +134,7 @@ def _check_projection(single: Entrant, receipt: Receipt) -> None:
         rows.append({key: value for key, value in row.items() if key not in FROM_THE_RUN})
         rows[-1]["speedup"] = step.tokens_per_s / alone
         arm = alike.get((step.schedule, tuple(step.partition), step.micro_batch or scaling.inputs.micro_batch))
-        if arm and step.compile == _compiled(arm) and PipelineDetails.of(arm).ranks in (None, step.devices):
+        if arm and step.compile == compiled(arm) and PipelineDetails.of(arm).ranks in (None, step.devices):
             measured = stats.rate(arm.samples)
             error = step.tokens_per_s / measured - 1
             rows[-1] |= {"measured_arm": arm.name, "measured_tokens_per_s": measured, "error": error}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .. import stats
 from ..schema import Arm, Receipt
-from .pipeline_details import DATA_PARALLEL, PipelineDetails, Scaling
+from .pipeline_details import DATA_PARALLEL, PipelineDetails, Scaling, compiled
 
 ONE, REPLICAS, PIPELINE = "one device", "data parallelism", "a pipeline"
 CLOSE = 1.1  # a projection cannot tell two ways apart that are within this ratio
@@ -51,7 +51,7 @@ def _overlaps(arm: Arm) -> bool:
 
 def _tuning(arm: Arm, receipt: Receipt) -> int:
     """Plain, compiled, or with the kernels. What that gains is not a second device's doing."""
-    return 2 if receipt.setting("arm", arm.name, "kernels") else int("compile=true" in arm.features)
+    return 2 if receipt.setting("arm", arm.name, "kernels") else int(compiled(arm))
 
 
 def _failures(receipt: Receipt, *ways: str) -> dict[str, str]:

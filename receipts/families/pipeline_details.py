@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal
 from pydantic import Field
 
 from ..records import Count, Positive, Seconds
-from ..schema import Verdict
+from ..schema import Arm, Verdict
 from .base import Part, TrainingDetails
 
 MAX_EVENTS = 20_000
@@ -13,6 +13,10 @@ DATA_PARALLEL: Final = "data-parallel"  # in the place of a projected row's sche
 Event = tuple[Count, str, Count | None, Count | None, Seconds, Seconds]  # rank, kind, stage, micro-batch, start, end
 Layers = Count | Positive  # a stage may end half way through one
 Factor = Literal["schedule", "plan", "kernels", "total"]
+
+
+def compiled(arm: Arm) -> bool:
+    return "compile=true" in arm.features
 
 
 class Link(Part):
