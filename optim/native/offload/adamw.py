@@ -103,12 +103,19 @@ class OffloadedAdamW(Optimizer):
         near: list[Piece] = []
         home: list[Piece] = []
         for parameter in self.parameters:
-            copies = [self._matrices[parameter].copy] if parameter in self._matrices else []
-            at_home = bool(copies) and parameter.grad is not None
-            if (gradient := (copies[0] if copies and not at_home else parameter).grad) is not None:
-                cut = pieces(parameter, gradient.contiguous(), *self._moments[parameter], *copies)
-                (home if at_home else near).extend(Piece(parameter, self._steps[parameter] + 1, one) for one in cut)
+            if (matrix := self._matrices.get(parameter)) is None:
+                near += self._cut(parameter, parameter.grad)
+            elif parameter.grad is None:
+                near += self._cut(parameter, matrix.copy.grad, matrix.copy)
+            else:
+                home += self._cut(parameter, parameter.grad, matrix.copy)
         return near, home
+
+    def _cut(self, parameter: Tensor, gradient: Tensor | None, *copies: Tensor) -> list[Piece]:
+        if gradient is None:
+            return []
+        cut = pieces(parameter, gradient.contiguous(), *self._moments[parameter], *copies)
+        return [Piece(parameter, self._steps[parameter] + 1, parts) for parts in cut]
 
     def _share_out(self, for_the_device: list[Piece], for_either: list[Piece], shrink: Tensor) -> None:
         turns, queued = cycle(self._streams), deque[Any](maxlen=QUEUED)

@@ -41,14 +41,16 @@ def pieces(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
 class Offloaded(Matrix):
     """The fp32 weight and its gradient are on the host. The device has only the copy that products read."""
 
-    def __init__(self, matrix: Matrix, homes: Sequence[Tensor], like: Tensor, one_product: bool) -> None:
-        """The copy has the type and device of `like`. With `one_product`, that makes all of a pass's gradient."""
+    def __init__(
+        self, matrix: Matrix, homes: Sequence[Tensor], dtype: torch.dtype, device: torch.device, one_product: bool
+    ) -> None:
+        """With `one_product`, a single product makes all of a pass's gradient."""
         super().__init__(0, 0)
         self.weight, self.bias = nn.Parameter(homes[0].copy_(matrix.weight.detach())), matrix.bias
-        self.copy = self.weight.detach().to(like.dtype).to(like.device, copy=True).requires_grad_()
+        self.copy = self.weight.detach().to(dtype).to(device, copy=True).requires_grad_()
         self.weight.grad_dtype = self.copy.grad_dtype = None  # type: ignore[attr-defined]
         self.gradient, self._one_product = homes[1], one_product
-        self.gradient_norm = torch.zeros((), device=like.device)
+        self.gradient_norm = torch.zeros((), device=device)
 
     @property
     def near(self) -> Tensor:
@@ -79,8 +81,9 @@ def offload(model: Llama, device: torch.device) -> None:
     matrices = [module for module in model.modules() if isinstance(module, Matrix)]
     homes, in_blocks = pinned([matrix.weight for matrix in matrices] * 2, device, model), {*model.blocks.modules()}
     pairs = zip(matrices, homes, homes[len(matrices) :], strict=False)
-    like = torch.empty(0, dtype=model.dtype, device=device)
-    model.replace({matrix: Offloaded(matrix, pair, like, matrix in in_blocks) for matrix, *pair in pairs})
+    model.replace(
+        {matrix: Offloaded(matrix, pair, model.dtype, device, matrix in in_blocks) for matrix, *pair in pairs}
+    )
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector.data = vector.data.to(device)
     model.keeping_inputs = Parking(device).block
