@@ -137,8 +137,8 @@ class Llama(nn.Module):
             self.head = self.embedding if spec.tied and self.first else Matrix(spec.hidden, spec.vocab)
         self.before_block: Callable[[nn.Module, Tensor], None] | None = None
         """Is called with each block and the stream that enters it, outside any compiled or recomputed code."""
-        self.keeping_inputs: Callable[[], AbstractContextManager[object]] = nullcontext
-        """Is entered around each recomputed block, and may put what that saves elsewhere."""
+        self.keeping_inputs: Callable[[int], AbstractContextManager[object]] = nullcontext
+        """Is entered around each recomputed block, given its layer, and may put what that saves elsewhere."""
         self.prefix = ""
         """Where the model that `named` speaks of has a wrapper, as with PEFT, the name that it has in there."""
         self._tables: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
@@ -165,7 +165,7 @@ class Llama(nn.Module):
                 self.before_block(block, stream)
             inputs = stream, branch, *kinds[kind]
             if self.recompute and layer < self.layers.stop - self.kept_layers:
-                with self.keeping_inputs():
+                with self.keeping_inputs(layer):
                     stream, branch = checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream, branch = block(*inputs)

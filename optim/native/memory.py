@@ -78,7 +78,7 @@ class Memory:
         if not self._masters_leave(options):
             return options.offload * 8 * self.sizes.trained
         recomputed = options.checkpoint * (self.sizes.layers - options.kept_layers)
-        elements = 1 << (self._tokens(options) * self.sizes.hidden - 1).bit_length()  # as torch pins memory
+        elements = self._tokens(options) * self.sizes.hidden
         return 16 * self.sizes.trained + recomputed * self._input_width(options) * elements
 
     def peak(self, options: StepOptions, way: str | None = None) -> float:

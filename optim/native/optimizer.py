@@ -51,9 +51,13 @@ class Optimizer(ABC):
         self.last_norm = torch.full((), math.nan, device=self.parameters[0].device)
         """What the last step clipped by."""
 
+    def gradient_holders(self) -> Sequence[Tensor]:
+        """The tensors whose `grad` a backward pass sets for `step`."""
+        return self.parameters
+
     def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+        for holder in self.gradient_holders():
+            holder.grad = None
 
     def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
         """`named` is as `Llama.named`. A whole parameter that `gradients` lacks gets none."""

@@ -74,7 +74,7 @@ class StepOptions:
             (self.precision == "fp8" and "accumulate" not in kernels, "precision=fp8 needs the accumulate kernel"),
             (fp16 and (kernels - {"accumulate"} or self.loss == "epilogue"), "fp16 takes no kernel but accumulate"),
             (fp16 and (self.graph or self.optimizer == "flat"), "fp16 takes no graph and no flat optimizer"),
-            (self.offload and (self.graph or self.optimizer == "flat"), "offload takes no graph and no flat optimizer"),
+            (self.offload and self.optimizer == "flat", "offload takes no flat optimizer"),
             (
                 self.offload and (self.update != "adamw" or fp16 or self.precision == "fp8"),
                 "offload is for AdamW, in fp32, tf32 or bf16",

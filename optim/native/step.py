@@ -354,16 +354,17 @@ class TrainStep(TorchTrainer):
         self._graphed = self._graphed or Graphed()
         if self.optimizer.capturable:
             return self._graphed(self._train)
+        holders = self.optimizer.gradient_holders()
 
         def backward() -> Tensor:
             self._recorded = []
             loss = self._backward()
-            self._recorded = [parameter.grad for parameter in self.optimizer.parameters]
+            self._recorded = [holder.grad for holder in holders]
             return loss
 
         loss = self._graphed(backward)
-        for parameter, gradient in zip(self.optimizer.parameters, self._recorded, strict=True):
-            parameter.grad = gradient
+        for holder, gradient in zip(holders, self._recorded, strict=True):
+            holder.grad = gradient
         self._update()
         return loss
 

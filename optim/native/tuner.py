@@ -30,6 +30,7 @@ from .general.probe import trying
 from .graph import Graphed, release_memory
 from .memory import HEADROOM, Memory, like_tuned
 from .networks import CompactNetwork, Network
+from .offload import OffloadedAdamW
 from .options import Precision, StepOptions
 from .step import TrainStep, indexed, running
 from .tuned import cpu_kernels, softmax_wins, tuned_options
@@ -103,12 +104,21 @@ class Tuner:
                 if self._tight:
                     release_memory()  # or the optimizer's state would keep the races' large blocks alive
                 step = make(network, network.options, settings, self.device)
-                doubtful = self._tight and not group and network.options.graph and isinstance(network, CompactNetwork)
-                if not doubtful or self._graph_fits(network):
+                dispensable = network.options.offload and "graph" not in self.stated  # sooner than a further saving
+                doubtful = (self._tight or dispensable) and not group and isinstance(network, CompactNetwork)
+                if not (doubtful and network.options.graph) or self._graph_fits(network):
+                    break
+                if dispensable:
+                    step.options = network.options = replace(network.options, graph=False)
+                    self.left_out["graph"] = "the GPU has no room for it"
                     break
                 del network, step
                 (self.stated, self.shape), self._trusted = asked, self._trusted * TRUST_KEPT
         step.cache, step.left_out = path, self.left_out
+        if isinstance(step.optimizer, OffloadedAdamW):
+            step.optimizer.zero_grad()  # the trial's
+            if step.optimizer.no_kernel:
+                step.left_out["kernel for the host's cores"] = step.optimizer.no_kernel
         if isinstance(network, TransformersNetwork) and (reason := network.without_attention()):
             step.left_out["attention of ours"] = reason
         return step
@@ -122,8 +132,8 @@ class Tuner:
         self.stated = {**self.stated, **switches}
         self.shape = min(self.stated.get("micro_batch") or self.shape[0], self.shape[0]), self.shape[1]
         if self.stated.get("offload"):
-            self.stated = {"optimizer": "fused", "graph": False, **self.stated}
-            self.left_out["flat optimizer or graph"] = "the optimizer's state is offloaded"
+            self.stated = {"optimizer": "fused", **self.stated}
+            self.left_out["flat optimizer"] = "the optimizer's state is offloaded"
 
     def _fit(self, spec: ModelSpec | None, model: Any) -> None:
         """Take what the GPU's memory calls for. `spec` is for the compact model; `model` is one that stays loaded."""
@@ -199,7 +209,10 @@ class Tuner:
         if cuda:
             self._add(network, "flat optimizer", optimizer="flat")
             self._add(network, "compile", compile=True)
-            self._add(network, "graph", graph=True)
+            if options.offload:  # it is the last resort, and a graph would keep the gradients through the next pass
+                self.left_out["graph"] = "the optimizer's state is offloaded"
+            else:
+                self._add(network, "graph", graph=True)
             return network
         self.left_out["flat optimizer or graph"] = "they need a CUDA GPU"
 

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from concurrent.futures import Future
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, Unsupporte
 from gpu_receipts.optim.native import products, support
 from gpu_receipts.optim.native.fitting import graph_fits
 from gpu_receipts.optim.native.memory import HEADROOM, PARKING_LAYERS, Memory, like_tuned
-from gpu_receipts.optim.native.offload import OffloadedAdamW, matrices
+from gpu_receipts.optim.native.offload import cores, matrices
 from gpu_receipts.optim.native.step import indexed
 from gpu_receipts.optim.native.tuner import Tuner
 from gpu_receipts.optim.race import caching, remembering
@@ -37,8 +38,6 @@ def anywhere(monkeypatch):
     """On a CPU the pieces go nowhere, and the arithmetic and its order are the same."""
     monkeypatch.setattr(support, "require_cuda", lambda what, device: None)
     monkeypatch.setattr(matrices, "OFFLOAD_PIECE", 1000)
-    ready = itertools.cycle([True, False, False])  # the link is busy two times in three, so the host takes a share
-    monkeypatch.setattr(torch.get_device_module(DEVICE).Event, "query", lambda event: next(ready))
 
 
 @pytest.mark.parametrize(
@@ -47,6 +46,8 @@ def anywhere(monkeypatch):
         (DIRECT, {"attention_bias": True}),
         (replace(DIRECT, micro_batch=1, checkpoint=True), {"tie_word_embeddings": False}),
         (StepOptions(offload=True, micro_batch=2), {}),
+        pytest.param(replace(DIRECT, graph=True, checkpoint=True, micro_batch=2), {}, marks=gpu),
+        pytest.param(StepOptions(optimizer="fused", offload=True, graph=True), {}, marks=gpu),
         pytest.param(
             replace(KERNELS, optimizer="fused", offload=True, micro_batch=1, kernels=(*KERNELS.kernels, "overlap")),
             {},
@@ -84,6 +85,9 @@ def test_given_gradients_go_to_the_host_memory_that_the_step_has_already(anywher
         DIRECT,
         replace(DIRECT, micro_batch=1, checkpoint=True),
         pytest.param(replace(DIRECT, checkpoint=True, residual="mixed", kernels=MIXED, precision="bf16"), marks=gpu),
+        pytest.param(
+            replace(DIRECT, checkpoint=True, residual="mixed", kernels=MIXED, precision="bf16", graph=True), marks=gpu
+        ),
     ],
     ids=str,
 )
@@ -99,18 +103,60 @@ def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(options, 
         assert torch.equal(matrix.near.cpu(), matrix.weight.bfloat16())
 
 
-def test_it_does_not_matter_which_pieces_the_host_updates(anywhere, monkeypatch):
-    def trained(link_is_free):
-        monkeypatch.setattr(torch.get_device_module(DEVICE).Event, "query", lambda event: link_is_free)
-        step, on_the_host = step_of(DIRECT, AdamWSettings(max_grad_norm=0.1)), OffloadedAdamW._on_the_host
-        with patch.object(OffloadedAdamW, "_on_the_host", autospec=True, side_effect=on_the_host) as host:
-            train(step, batches(), 2)
-        assert host.called != link_is_free
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_it_does_not_matter_who_updates_a_piece(precision, micro_batch, anywhere, monkeypatch):
+    def trained(who):
+        options = replace(DIRECT, precision=precision, micro_batch=micro_batch)
+        step, ran = step_of(options, AdamWSettings(max_grad_norm=0.1)), Future()
+        ran.set_result(None)
+        step.optimizer.no_kernel = "none is wanted" if who == "torch" else step.optimizer.no_kernel
+        step.optimizer._pool.submit = lambda work, *queue: (who == "link" or work(*queue), ran)[1]
+        with patch.object(cores, "adamw", side_effect=cores.adamw) as kernel:
+            train(step, batches(shapes=[(3, 16)]))
+        assert kernel.called == (who == "kernel")
+        for matrix in step.optimizer._matrices.values():
+            assert torch.equal(matrix.near.cpu(), matrix.weight.to(matrix.near.dtype))
         return step.state_dict()
 
-    by_the_device, by_the_host = trained(True), trained(False)
-    for part in ("weights", "exp_avg", "exp_avg_sq"):
-        assert worst_error(by_the_host[part], by_the_device[part]) < 1e-4
+    by_the_link, *by_the_cores = map(trained, ("link", "kernel", "torch"))
+    for state, part in itertools.product(by_the_cores, ("weights", "exp_avg", "exp_avg_sq")):
+        assert worst_error(state[part], by_the_link[part]) < 1e-5
+
+
+@given(st.integers(1, 300), st.sampled_from([torch.float32, torch.bfloat16]), st.integers(1, 10**5), st.floats(1, 100))
+def test_the_cores_kernel_is_torchs_adamw_and_writes_nothing_else(size, dtype, number, shrink):
+    weight, gradient, mean, square = state = torch.randn(4, size + 1, generator=torch.Generator().manual_seed(size))
+    square.square_(), gradient.copy_(gradient.to(dtype))
+    expected, settings = torch.nn.Parameter(weight.clone()), AdamWSettings(weight_decay=0.3)
+    adamw = torch.optim.AdamW([expected], 0.1, settings.betas, settings.eps, settings.weight_decay)
+    moments = {"exp_avg": mean.clone(), "exp_avg_sq": square.clone()}
+    adamw.state[expected], expected.grad = {"step": torch.tensor(number - 1.0), **moments}, gradient / shrink
+    adamw.step()
+    past_the_end, rounded = state[:, -1].clone(), gradient.bfloat16()
+    parts = weight, rounded if dtype == torch.bfloat16 else gradient, mean, square
+    cores.adamw([part[:-1] for part in parts], rounded, number, 0.1, shrink, settings)
+    for found, wanted in zip((weight, mean, square), (expected, *moments.values()), strict=True):
+        torch.testing.assert_close(found[:-1], wanted[:-1], rtol=1e-5, atol=1e-6)
+    assert torch.equal(rounded, torch.cat([weight[:-1], gradient[-1:]]).bfloat16())
+    assert torch.equal(state[:, -1], past_the_end)
+
+
+def test_a_gradient_that_is_not_a_number_shows_in_the_rounded_weight():
+    parts, rounded = torch.ones(4, 70), torch.ones(70, dtype=torch.bfloat16)
+    parts[1].view(torch.int32).fill_(2**31 - 1)  # a GPU's NaN, which rounding by addition would turn into a zero
+    cores.adamw(parts, rounded, 1, 0.1, 1.0, AdamWSettings())
+    assert rounded.isnan().all()
+
+
+def test_without_a_c_compiler_tuned_says_so_and_still_trains(anywhere, monkeypatch):
+    monkeypatch.setattr(cores, "kernel", cores.kernel.__wrapped__)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    stated = {"precision": "fp32", "kernels": ("accumulate",), "loss": "chunked", "residual": "fp32"}
+    step = tuned_step(model_of(), (3, 16), device=DEVICE, offload=True, **stated)
+    assert "no-such-compiler does not build it" in step.left_out["kernel for the host's cores"]
+    reference = Reference(model_of().to(DEVICE), AdamWSettings())
+    assert relative_error(train(step, batches()), train(reference, batches())) < 1e-5
 
 
 def test_an_interrupted_update_counts_only_for_the_weights_that_it_reached(anywhere, monkeypatch):

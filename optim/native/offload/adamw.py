@@ -1,8 +1,11 @@
 """Exact AdamW with its state in the host's memory. The device and the host's cores share the arithmetic."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -12,9 +15,11 @@ from torch import Tensor, nn
 from ...trainer import AdamWSettings
 from ..memory import OFFLOAD_PIECE, OFFLOAD_STREAMS
 from ..optimizer import Moments, Optimizer
-from .matrices import Offloaded, pieces, pinned
+from . import cores
+from .matrices import Offloaded, pieces
+from .pinning import pinned_zeros
 
-QUEUED = 2 * OFFLOAD_STREAMS  # pieces; enough to keep the link busy while the host updates one
+QUEUED = 2 * OFFLOAD_STREAMS  # pieces; enough to keep the link busy while its thread waits for a core
 
 
 class Piece(NamedTuple):
@@ -25,12 +30,22 @@ class Piece(NamedTuple):
     """Of its weights, gradient and two moments, and of any copy on the device."""
 
 
+def _drain(queue: deque[Piece], work: Callable[[Piece], None]) -> None:
+    """Several threads may drain one queue."""
+    while True:
+        try:
+            piece = queue.popleft()
+        except IndexError:
+            return
+        work(piece)
+
+
 class OffloadedAdamW(Optimizer):
-    """Keeps the moments on the host, and updates a piece at a time with torch's fused AdamW.
+    """Keeps the moments on the host, and updates a piece at a time.
 
     A piece can go up to the device and down again, on one of several streams so that copies run both ways at once.
-    Whenever those are busy, the host updates one whose gradient it has, and sends up only the new copy. Each thus
-    takes the share that its speed earns it, on any machine.
+    Or one of the host's cores updates it, where the host has its gradient, and sends up only the new copy. Each takes
+    the next piece when it is free, and thus the share that its speed earns it, on any machine.
     """
 
     capturable = False
@@ -43,9 +58,14 @@ class OffloadedAdamW(Optimizer):
             parameter.data = parameter.data.contiguous()
         self._device = self._resident[0].device  # every model has norms
         self._torch = torch.get_device_module(self._device)
-        self._streams = [self._torch.Stream() for _ in range(OFFLOAD_STREAMS)]
+        self._streams = [self._torch.Stream() for _ in range(1 + OFFLOAD_STREAMS)]  # the first is for the cores' copies
+        # A thread that spins while it waits would take a core from the update.
+        self._event = partial(torch.cuda.Event, blocking=True) if self._device.type == "cuda" else self._torch.Event
+        self._pool = ThreadPoolExecutor(os.cpu_count())
+        self.no_kernel = cores.missing() if self._matrices else None
+        """Why the cores, which would have used cores.c, use torch's slower operations instead."""
         self.last_norm, self._shrink = self.last_norm.to(self._device), torch.ones((), device=self._device)
-        homes = pinned(self.parameters * 2, self._device, self)
+        homes = pinned_zeros(self.parameters * 2, self._device, self)
         self._moments: dict[Tensor, tuple[Tensor, Tensor]] = {
             p: (m, v) for p, m, v in zip(self.parameters, homes, homes[len(self.parameters) :], strict=False)
         }
@@ -53,10 +73,8 @@ class OffloadedAdamW(Optimizer):
         self._decay = {p: group["weight_decay"] for group in self.groups for p in group["params"]}
         self._steps: dict[Tensor, int] = dict.fromkeys(self.parameters, 0)
 
-    def zero_grad(self) -> None:
-        super().zero_grad()
-        for matrix in self._matrices.values():
-            matrix.copy.grad = None
+    def gradient_holders(self) -> Sequence[Tensor]:
+        return [*self.parameters, *(matrix.copy for matrix in self._matrices.values())]
 
     def load_gradients(self, named: Callable[..., Mapping[str, Tensor]], gradients: Mapping[str, Tensor]) -> None:
         super().load_gradients(named, gradients)
@@ -87,21 +105,18 @@ class OffloadedAdamW(Optimizer):
         own, limit = self.grad_norm(), self.settings.clip_norm
         if limit < math.inf:
             self._shrink.copy_(((self.last_norm.copy_(own if norm is None else norm) + 1e-6) / limit).clamp(min=1))
-        for_the_device, for_either = self._pieces()
-        shrink = self._shrink.cpu() if for_either else self._shrink  # which also waits until the gradients are home
         current = self._torch.current_stream()
         for stream in self._streams:
             stream.wait_stream(current)
         try:
-            self._share_out(for_the_device, for_either, shrink)
+            self._share_out(*self._pieces())
         finally:  # after an interrupt too, or gradients could be freed while they are read
             for stream in self._streams:
                 current.wait_stream(stream)
 
-    def _pieces(self) -> tuple[list[Piece], list[Piece]]:
+    def _pieces(self) -> tuple[deque[Piece], deque[Piece]]:
         """Those whose gradient is on the device, and those whose gradient is on the host."""
-        near: list[Piece] = []
-        home: list[Piece] = []
+        near, home = deque[Piece](), deque[Piece]()
         for parameter in self.parameters:
             if (matrix := self._matrices.get(parameter)) is None:
                 near += self._cut(parameter, parameter.grad)
@@ -117,16 +132,30 @@ class OffloadedAdamW(Optimizer):
         cut = pieces(parameter, gradient.contiguous(), *self._moments[parameter], *copies)
         return [Piece(parameter, self._steps[parameter] + 1, parts) for parts in cut]
 
-    def _share_out(self, for_the_device: list[Piece], for_either: list[Piece], shrink: Tensor) -> None:
-        turns, queued = cycle(self._streams), deque[Any](maxlen=QUEUED)
-        while for_the_device or for_either:
-            if for_either and len(queued) == QUEUED and not queued[0].query():
-                self._on_the_host(for_either.pop(), shrink)
-                continue
+    def _share_out(self, for_the_device: deque[Piece], for_either: deque[Piece]) -> None:
+        """This thread feeds the link, a few pieces ahead of it. The cores help themselves."""
+        # Reading it also waits until the gradients are home.
+        host = partial(self._on_the_host, shrink=float(self._shrink) if for_either else 1.0)
+        threads = 1 if self.no_kernel else torch.get_num_threads()  # torch spreads each of its operations over them all
+        working = [self._pool.submit(_drain, for_either, host) for _ in range(min(threads, len(for_either)))]
+        turns, queued = cycle(self._streams[1:]), deque[Any]()
+
+        def link(piece: Piece) -> None:
             with self._torch.stream(next(turns)):
-                self._on_the_device((for_the_device or for_either).pop())
-                queued.append(self._torch.Event())
+                self._on_the_device(piece)
+                queued.append(self._event())
                 queued[-1].record()
+            if for_either and len(queued) == QUEUED:
+                queued.popleft().synchronize()
+
+        try:
+            _drain(for_the_device, link)
+            _drain(for_either, link)
+        finally:
+            for_either.clear()
+            wait(working)
+        for thread in working:
+            thread.result()
 
     def _on_the_device(self, piece: Piece) -> None:
         weight, gradient, mean, square = (x.to(self._device, non_blocking=True) for x in piece.parts[:4])
@@ -134,12 +163,24 @@ class OffloadedAdamW(Optimizer):
         for home, new in zip((piece.parts[0], *piece.parts[2:]), (weight, mean, square, weight), strict=False):
             home.copy_(new, non_blocking=True)
 
-    def _on_the_host(self, piece: Piece, shrink: Tensor) -> None:
+    def _on_the_host(self, piece: Piece, shrink: float) -> None:
         weight, gradient, mean, square, copy = piece.parts
-        self._adamw(piece, (weight, self._widened[: len(gradient)].copy_(gradient), mean, square), shrink)
-        # torch's pinned allocator hands this block out again only when the device has read it.
-        rounded = torch.empty(len(copy), dtype=copy.dtype, pin_memory=copy.is_cuda)
-        copy.copy_(rounded.copy_(weight), non_blocking=True)
+        with self._torch.stream(self._streams[0]):
+            rounded = None
+            if copy.dtype == torch.bfloat16:
+                # The cores have just read a bf16 gradient's place, so it costs the least to write. An fp32 one may
+                # be the caller's. torch's pinned allocator hands a block out again only when the device has read it.
+                spent = gradient.dtype == copy.dtype
+                rounded = gradient if spent else torch.empty(len(copy), dtype=copy.dtype, pin_memory=copy.is_cuda)
+            if self.no_kernel:
+                widened = self._widened[: len(gradient)].copy_(gradient)
+                self._adamw(piece, (weight, widened, mean, square), torch.tensor(shrink))
+                if rounded is not None:
+                    rounded.copy_(weight)
+            else:
+                cores.adamw(piece.parts[:4], rounded, piece.number, self._lr, shrink, self.settings)
+                self._steps[piece.parameter] = piece.number
+            copy.copy_(weight if rounded is None else rounded, non_blocking=True)
 
     def _adamw(self, piece: Piece, parts: Sequence[Tensor], shrink: Tensor) -> None:
         """Also divides the gradient by `shrink`, in place."""

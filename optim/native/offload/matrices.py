@@ -1,36 +1,15 @@
 """Matrices whose fp32 weights and gradients live on the host."""
 
-import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ...errors import Unsupported
 from ...layers import Matrix
 from ...model import Llama
 from ..memory import OFFLOAD_PIECE
 from .parking import Parking
-
-
-def pinned(likes: Sequence[Tensor], device: torch.device, owner: object) -> list[Tensor]:
-    """fp32 zeros of these shapes, which the device can copy while it computes, for as long as `owner` lives.
-
-    torch's own pinned memory comes in powers of two, and so can take twice as much.
-    """
-    memory = torch.zeros(sum(sizes := [like.numel() for like in likes]))
-    if device.type == "cuda":
-        if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
-            raise Unsupported(
-                f"offload could not pin {memory.nbytes / 2**30:.1f} GiB of host memory (CUDA error {error})"
-            )
-        weakref.finalize(owner, _unpin, memory, device).atexit = False
-    return [part.view(like.shape) for part, like in zip(memory.split(sizes), likes, strict=True)]
-
-
-def _unpin(memory: Tensor, device: torch.device) -> None:
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+from .pinning import pinned_zeros
 
 
 def pieces(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
@@ -44,12 +23,13 @@ class Offloaded(Matrix):
     def __init__(
         self, matrix: Matrix, homes: Sequence[Tensor], dtype: torch.dtype, device: torch.device, one_product: bool
     ) -> None:
-        """With `one_product`, a single product makes all of a pass's gradient."""
+        """With `one_product`, a single product makes all of a pass's gradient. Otherwise it gathers in `slot`."""
         super().__init__(0, 0)
         self.weight, self.bias = nn.Parameter(homes[0].copy_(matrix.weight.detach())), matrix.bias
         self.copy = self.weight.detach().to(dtype).to(device, copy=True).requires_grad_()
         self.weight.grad_dtype = self.copy.grad_dtype = None  # type: ignore[attr-defined]
-        self.gradient, self._one_product = homes[1], one_product
+        self.gradient = homes[1]
+        self.slot = None if one_product else torch.empty_like(self.copy, dtype=torch.float32)
         self.gradient_norm = torch.zeros((), device=device)
 
     @property
@@ -61,8 +41,9 @@ class Offloaded(Matrix):
 
     def blank_gradient(self) -> Tensor:
         """A step's first product travels as it was made, which in bf16 is half the bytes. Sums are fp32."""
-        first = self._one_product and self.weight.grad is None
-        return torch.empty_like(self.copy, dtype=self.copy.dtype if first else torch.float32)
+        if self.slot is not None:
+            return self.slot
+        return torch.empty_like(self.copy, dtype=self.copy.dtype if self.weight.grad is None else torch.float32)
 
     def settle(self) -> None:
         """Add the device's gradient to the host's, on the current stream."""
@@ -79,8 +60,8 @@ class Offloaded(Matrix):
 def offload(model: Llama, device: torch.device) -> None:
     """Move a model from the CPU to the device, but for the master weights of its matrices."""
     matrices = [module for module in model.modules() if isinstance(module, Matrix)]
-    homes, in_blocks = pinned([matrix.weight for matrix in matrices] * 2, device, model), {*model.blocks.modules()}
-    pairs = zip(matrices, homes, homes[len(matrices) :], strict=False)
+    homes = pinned_zeros([matrix.weight for matrix in matrices] * 2, device, model)
+    pairs, in_blocks = zip(matrices, homes, homes[len(matrices) :], strict=False), {*model.blocks.modules()}
     model.replace(
         {matrix: Offloaded(matrix, pair, model.dtype, device, matrix in in_blocks) for matrix, *pair in pairs}
     )

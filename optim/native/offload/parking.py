@@ -13,17 +13,25 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..aside import Aside
+from .pinning import pinned
+
+
+class _Lot:
+    """The host's memory for one input of one layer. It serves every pass, so a CUDA graph may hold its address."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.memory = pinned(size, device, self)
 
 
 class _Parked:
     """All of a tensor's storage travels, since with `residual=mixed` the stream shows only half of its bytes."""
 
-    def __init__(self, x: Tensor, aside: Aside) -> None:
+    def __init__(self, x: Tensor, lot: _Lot, aside: Aside) -> None:
         self._aside, self._view = aside, (x.storage_offset(), x.shape, x.stride())
         self._blank = x.new_empty(0)
         self._near: Tensor | None = None
         whole = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
-        self._home: Tensor | None = torch.empty(len(whole), dtype=torch.uint8, pin_memory=x.is_cuda)
+        self._home: Tensor | None = lot.memory[: len(whole)]
         aside(partial(self._home.copy_, whole, non_blocking=True))
 
     def fetch(self) -> None:
@@ -42,9 +50,10 @@ class Parking:
     def __init__(self, device: torch.device) -> None:
         self._aside = Aside(device.type == "cuda")
         self._latest: list[_Parked] = []
+        self._lots: dict[tuple[int, int], _Lot] = {}
 
     @contextmanager
-    def block(self) -> Iterator[None]:
+    def block(self, layer: int) -> Iterator[None]:
         """Around a recomputed block. Its inputs come back while the backward pass is in the block after it."""
         own: list[_Parked] = []
         earlier, self._latest, arrived = self._latest, own, False
@@ -52,7 +61,10 @@ class Parking:
         def pack(x: Tensor) -> Tensor | _Parked:
             if not (x.requires_grad and x.numel()):  # such as RoPE's tables, which stay in any case
                 return x
-            own.append(_Parked(x.detach(), self._aside))
+            place, size = (layer, len(own)), x.untyped_storage().nbytes()
+            if place not in self._lots or len(self._lots[place].memory) < size:
+                self._lots[place] = _Lot(size, x.device)
+            own.append(_Parked(x.detach(), self._lots[place], self._aside))
             return own[-1]
 
         def unpack(x: Tensor | _Parked) -> Tensor:
