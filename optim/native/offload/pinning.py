@@ -12,12 +12,13 @@ from ...errors import Unsupported
 
 
 def pinned(size: int, device: torch.device, owner: object) -> Tensor:
-    """So many bytes, which stay pinned for as long as `owner` lives.
+    """So many zero bytes, which stay pinned for as long as `owner` lives.
 
-    torch's own pinned memory comes in powers of two, and so can take twice as much. NumPy asks Linux for huge pages.
+    torch's own pinned memory comes in powers of two, and so can take twice as much.
     """
-    memory = torch.from_numpy(np.empty(size + 2 * mmap.PAGESIZE, np.uint8))
-    memory = memory.narrow(0, -memory.data_ptr() % mmap.PAGESIZE, size).zero_()  # no page is another's too
+    # Whole pages of its own. NumPy cuts them, as torch takes a tensor for pinned only if its storage starts so.
+    pages = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)
+    memory = torch.from_numpy(pages[-pages.ctypes.data % mmap.PAGESIZE :][:size]).zero_()
     if device.type == "cuda":
         if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0)):
             raise Unsupported(f"offload could not pin {size / 2**30:.1f} GiB of host memory (CUDA error {error})")
