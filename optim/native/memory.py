@@ -65,7 +65,7 @@ class Memory:
             token += 4 * sizes.layers * sizes.grouped_heads * length  # for grouped heads, every score is stored
         if options.checkpoint:
             kept = min(options.kept_layers, sizes.layers)
-            near = 0 if way == "unsloth" else PARKING_LAYERS if self._masters_leave(options) else sizes.layers
+            near = 0 if way == "unsloth" else PARKING_LAYERS if _parks(options) else sizes.layers
             inputs = self._input_width(options) * sizes.hidden * min(sizes.layers - kept, near)
             token = inputs + (max(kept, 1) + 1) * token / sizes.layers
         if not chunked:
@@ -75,11 +75,9 @@ class Memory:
 
     def on_host(self, options: StepOptions) -> int:
         """What `offload` keeps there."""
-        if not self._masters_leave(options):
-            return options.offload * 8 * self.sizes.trained
-        recomputed = options.checkpoint * (self.sizes.layers - options.kept_layers)
-        elements = self._tokens(options) * self.sizes.hidden
-        return 16 * self.sizes.trained + recomputed * self._input_width(options) * elements
+        parked = (_parks(options) and options.checkpoint) * (self.sizes.layers - options.kept_layers)
+        inputs = parked * self._input_width(options) * self._tokens(options) * self.sizes.hidden
+        return options.offload * (16 if self._masters_leave(options) else 8) * self.sizes.trained + inputs
 
     def peak(self, options: StepOptions, way: str | None = None) -> float:
         sizes, width, activations = self.sizes, _width(options), self.activations(options, way)
@@ -94,7 +92,7 @@ class Memory:
         lasting = several or options.optimizer == "flat" or "accumulate" in options.kernels
         during = (12 + 2 * (width == 2) + 4 * (options.precision == "fp8") + 4 * lasting) * sizes.trained + activations
         updating = (20 if options.optimizer == "plain" else 16) * sizes.trained
-        return frozen + pieces - spared - self.on_host(options) + max(during, updating)
+        return frozen + pieces - spared - options.offload * 8 * sizes.trained + max(during, updating)
 
     def savings(self, options: StepOptions, room: float, stated: Mapping[str, Any]) -> dict[str, Any]:
         """The switches of `fitted`, less the `stated` ones."""
@@ -124,7 +122,8 @@ class Memory:
         """Offloading comes last. Then the time that is added, as a share of the step's arithmetic."""
         (batch, length), sizes = self.shape, self.sizes
         recomputed = options.checkpoint * (1 - options.kept_layers / sizes.layers)
-        pass_tokens = OFFLOAD_PASS_TOKENS if options.offload else NF4_PASS_TOKENS if self.nf4 else PASS_TOKENS
+        reading = NF4_PASS_TOKENS if self.nf4 else PASS_TOKENS
+        pass_tokens = OFFLOAD_PASS_TOKENS if self._masters_leave(options) else reading
         forward = 1 / 2 if sizes.adapter else 1 / 3  # a frozen weight has no gradient's product
         return options.offload, recomputed * forward + pass_tokens / ((options.micro_batch or batch) * length)
 
@@ -138,7 +137,12 @@ class Memory:
         return 4 + width if options.model == "compact" else width if self.sizes.adapter else 4
 
     def _masters_leave(self, options: StepOptions) -> bool:
-        return options.offload and options.model == "compact" and not self.sizes.adapter
+        return _parks(options) and not self.sizes.adapter
+
+
+def _parks(options: StepOptions) -> bool:
+    """Whether the inputs of recomputed layers wait on the host."""
+    return options.offload and options.model == "compact"
 
 
 def _width(options: StepOptions) -> int:

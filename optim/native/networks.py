@@ -23,7 +23,7 @@ from .choose import attention_backend, fastest_attention
 from .kernels.cpu import written_out
 from .kernels.onednn import OneDnnProducts
 from .loss import chunked_output, cross_entropy
-from .offload import bring_home, offload
+from .offload import Parking, bring_home, offload
 from .options import Kernel, StepOptions
 from .products import Products, embed
 
@@ -209,6 +209,8 @@ class CompactNetwork(Network):
             offload(self.module, device)
         else:
             self.module = filled(build, weights, device)
+        if options.offload:
+            self.module.keeping_inputs = Parking(device).block
         if "adapter" in options.kernels:
             from .kernels.nf4 import widen
 

@@ -87,7 +87,7 @@ class Products:
 
     def __init__(self, fp8: bool = False, overlap: bool = False) -> None:
         self.fp8 = fp8
-        self._aside = Aside(overlap)
+        self._aside, self._settling = Aside(overlap), Aside(overlap)  # a gradient that leaves holds up no product
 
     def multiply(self, a: Operand, b: Operand, bias: Tensor | None = None, room: Tensor | None = None) -> Tensor:
         return multiply(a, b, bias, room)
@@ -142,7 +142,7 @@ class Products:
     def add_gradient(self, matrix: Matrix, a: Operand, b: Operand) -> None:
         def add() -> None:
             self.accumulate(matrix, a, b)
-            matrix.settle()
+            matrix.settle(self._settling)
 
         self._aside(add)
 
@@ -157,6 +157,7 @@ class Products:
 
     def join(self) -> None:
         self._aside.join()
+        self._settling.join()
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _Linear.apply(x, matrix, self)

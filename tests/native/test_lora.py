@@ -57,6 +57,14 @@ def test_an_adapter_trains_as_in_peft(options, config):
     assert_trains_as_peft(lora(**config), options, 3 if options.graph else 2)
 
 
+@pytest.mark.parametrize("options", [ON_A_CPU, pytest.param(replace(GRAPHED, optimizer="fused"), marks=gpu)])
+def test_an_adapter_trains_the_same_with_its_moments_and_its_layers_inputs_on_the_host(options, monkeypatch):
+    monkeypatch.setattr("gpu_receipts.optim.native.support.require_cuda", lambda what, device: None)
+    model = lora(small_model(num_hidden_layers=4))
+    step = assert_trains_as_peft(model, replace(options, offload=True, checkpoint=True), 3)
+    assert {layer for layer, _ in step.network.module.keeping_inputs.__self__._lots} == {0, 1, 2, 3}
+
+
 @pytest.mark.parametrize("adapter", [True, False])
 def test_a_projection_that_also_does_rope_trains_as_a_plain_one(adapter, monkeypatch):
     """Hopper's kernel is left out, and cuBLAS with RoPE's own kernel stands in, as it does where it wins the race."""

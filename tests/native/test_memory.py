@@ -32,6 +32,8 @@ ONE_B = Sizes.of_spec(ONE_B_SPEC)
 LORA_ONE_B = replace(ONE_B, trained=11 * 10**6, adapter=True)
 LORA_THREE_B = replace(Sizes.of_spec(ModelSpec(128256, 3072, 8192, 28, 24, 8, 128)), trained=24 * 10**6, adapter=True)
 
+LORA_SEVEN_B = replace(Sizes.of_spec(ModelSpec(32000, 4096, 11008, 32, 32, 32, 128)), trained=40 * 10**6, adapter=True)
+
 
 @pytest.fixture
 def anywhere(monkeypatch):
@@ -198,6 +200,7 @@ def test_the_inputs_of_recomputed_blocks_leave_the_device_until_the_backward_pas
         (LORA_ONE_B, False, 6, {"micro_batch": 4}, {"checkpoint": True, "kept_layers": 2}),
         (LORA_ONE_B, False, 6, {"checkpoint": True}, {}),
         (LORA_THREE_B, True, 6, {}, {"micro_batch": 1, "checkpoint": True, "kept_layers": 16}),
+        (LORA_SEVEN_B, True, 6, {}, {"micro_batch": 2, "checkpoint": True, "kept_layers": 1, "offload": True}),
         (ONE_B, False, 6, {"offload": False}, {"micro_batch": 1, "checkpoint": True, "kept_layers": 1}),
     ],
 )

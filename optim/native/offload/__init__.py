@@ -2,5 +2,6 @@
 
 from .adamw import OffloadedAdamW
 from .matrices import bring_home, offload
+from .parking import Parking
 
-__all__ = ["OffloadedAdamW", "bring_home", "offload"]
+__all__ = ["OffloadedAdamW", "Parking", "bring_home", "offload"]

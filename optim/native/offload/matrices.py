@@ -1,6 +1,7 @@
 """Matrices whose fp32 weights and gradients live on the host."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,6 @@ from torch import Tensor, nn
 from ...layers import Matrix
 from ...model import Llama
 from ..memory import OFFLOAD_PIECE
-from .parking import Parking
 from .pinning import pinned_zeros
 
 
@@ -45,16 +45,21 @@ class Offloaded(Matrix):
             return self.slot
         return torch.empty_like(self.copy, dtype=self.copy.dtype if self.weight.grad is None else torch.float32)
 
-    def settle(self) -> None:
-        """Add the device's gradient to the host's, on the current stream."""
+    def settle(self, aside: Callable[[Callable[[], None]], None] = operator.call) -> None:
+        """Add the device's gradient to the host's."""
         if (gradient := self.copy.grad) is None:
             return
-        if self.weight.grad is not None:
-            for piece, earlier in pieces(gradient, self.weight.grad):
-                piece += earlier.to(piece.device, non_blocking=True)
-        self.gradient_norm.copy_(torch.linalg.vector_norm(gradient, dtype=torch.float32))
+        sums = [] if self.weight.grad is None else pieces(gradient, self.weight.grad)
         home = self.gradient.view(-1).view(gradient.dtype)[: gradient.numel()].view_as(gradient)
-        self.weight.grad, self.copy.grad = home.copy_(gradient, non_blocking=True), None
+
+        def send() -> None:
+            for piece, earlier in sums:
+                piece += earlier.to(piece.device, non_blocking=True)
+            self.gradient_norm.copy_(torch.linalg.vector_norm(gradient, dtype=torch.float32))
+            home.copy_(gradient, non_blocking=True)
+
+        aside(send)
+        self.weight.grad, self.copy.grad = home, None
 
 
 def offload(model: Llama, device: torch.device) -> None:
@@ -67,7 +72,6 @@ def offload(model: Llama, device: torch.device) -> None:
     )
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector.data = vector.data.to(device)
-    model.keeping_inputs = Parking(device).block
 
 
 def bring_home(module: nn.Module) -> None:

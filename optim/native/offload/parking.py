@@ -4,6 +4,7 @@ The device's memory then no longer grows with the depth, so a batch needs fewer 
 gradient over the link.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,11 +34,14 @@ class _Parked:
         whole = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
         self._home: Tensor | None = lot.memory[: len(whole)]
         aside(partial(self._home.copy_, whole, non_blocking=True))
+        self._leaving = weakref.ref(whole)  # `aside` holds on to the last few, which then need not come back
 
     def fetch(self) -> None:
         if (home := self._home) is not None:
-            self._near, self._home = torch.empty_like(home, device=self._blank.device), None
-            self._aside(partial(self._near.copy_, home, non_blocking=True))
+            self._near, self._home = self._leaving(), None
+            if self._near is None:
+                self._near = torch.empty_like(home, device=self._blank.device)
+                self._aside(partial(self._near.copy_, home, non_blocking=True))
 
     def take(self) -> Tensor:
         """Once it has arrived. A backward pass does so only once, and then holds the last reference."""
