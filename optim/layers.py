@@ -60,7 +60,7 @@ class Matrix(nn.Module):
         """Where a product may write a new gradient of `near`."""
         return torch.empty_like(self.weight) if self.slot is None else self.slot
 
-    def settle(self, aside: Callable[[Callable[[], None]], None]) -> None:
+    def settle(self, aside: Callable[[Callable[[], object]], object]) -> None:
         """Is called once a backward pass has added its last product to that gradient. `aside` runs what can wait."""
 
     def cast(self, dtype: torch.dtype) -> Tensor:

@@ -26,8 +26,11 @@ def close_gaps(model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.de
         filled(partial(Llama, spec, dtype=dtype), model, device)
 
 
-def graph_fits(run: Callable[[], Tensor], device: torch.device) -> bool:
-    """Whether a graph of several such passes would fit. None is captured, as one that runs out spoils its stream."""
+def graph_fits(run: Callable[[], Tensor], device: torch.device, beside: int = 0) -> bool:
+    """Whether a graph of several such passes would fit, with so many bytes `beside` it.
+
+    None is captured, as one that runs out spoils its stream.
+    """
 
     def retries() -> int:
         return torch.cuda.memory_stats(device)["num_alloc_retries"]
@@ -41,4 +44,4 @@ def graph_fits(run: Callable[[], Tensor], device: torch.device) -> bool:
     held = torch.cuda.memory_reserved(device)
     after = room_on(device)
     pool = held - torch.cuda.memory_reserved(device) + before - after
-    return retries() == retried and pool <= after
+    return retries() == retried and pool + beside <= after

@@ -38,6 +38,10 @@ class Graphed:
         self._warm = False
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
+    @property
+    def captured(self) -> bool:
+        return self._captured is not None
+
     def forget(self) -> None:
         """Start over with an eager call. The stream stays, so its cuBLAS workspaces and autograd nodes still serve."""
         self._warm, self._captured = False, None

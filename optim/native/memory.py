@@ -47,6 +47,11 @@ def like_tuned(precision: Precision, compact: bool = True, triton: bool = True) 
     return replace(options, kernels=(*options.kernels, "lean")) if precision == "bf16" else options
 
 
+def travelling_bytes(options: StepOptions) -> int:
+    """What an offloaded update has on the device at once."""
+    return options.offload * 16 * OFFLOAD_PIECE * OFFLOAD_STREAMS
+
+
 @dataclass(frozen=True)
 class Memory:
     sizes: Sizes
@@ -83,7 +88,7 @@ class Memory:
         sizes, width, activations = self.sizes, _width(options), self.activations(options, way)
         hidden = min(sizes.trained, sizes.projections)
         frozen = sizes.adapter * (width * sizes.embeddings + (NF4_BYTES if self.nf4 else width) * sizes.projections)
-        pieces = options.offload * 16 * OFFLOAD_PIECE * OFFLOAD_STREAMS
+        pieces = travelling_bytes(options)
         if self._masters_leave(options):  # the gradients of the ends stay, and those of about one layer
             return width * sizes.trained + 4 * (sizes.embeddings + hidden / sizes.layers) + pieces + activations
         spared = {"bf16-state": 4 * sizes.trained, "muon": 4 * hidden, "adamw-8bit": 6 * hidden}.get(options.update, 0)

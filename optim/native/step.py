@@ -354,10 +354,11 @@ class TrainStep(TorchTrainer):
         self._graphed = self._graphed or Graphed()
         if self.optimizer.capturable:
             return self._graphed(self._train)
+        if not self._graphed.captured:  # here, since memory that is freed during a capture is of no use to it
+            self._recorded = []
         holders = self.optimizer.gradient_holders()
 
         def backward() -> Tensor:
-            self._recorded = []
             loss = self._backward()
             self._recorded = [holder.grad for holder in holders]
             return loss

@@ -28,7 +28,7 @@ from .fitting import close_gaps, graph_fits
 from .general.network import TransformersNetwork
 from .general.probe import trying
 from .graph import Graphed, release_memory
-from .memory import HEADROOM, Memory, like_tuned
+from .memory import HEADROOM, Memory, like_tuned, travelling_bytes
 from .networks import CompactNetwork, Network
 from .offload import OffloadedAdamW
 from .options import Precision, StepOptions
@@ -125,7 +125,8 @@ class Tuner:
 
     def _graph_fits(self, network: Network) -> bool:
         key = f"graph fits {self.shape} {' '.join(network.options.features())}, at {self._trusted:.1%}"
-        return remembered(key, lambda: graph_fits(network.passes(self.shape, self.packed, self.device), self.device))
+        run, beside = network.passes(self.shape, self.packed, self.device), travelling_bytes(network.options)
+        return remembered(key, partial(graph_fits, run, self.device, beside))
 
     def _state(self, **switches: Any) -> None:
         """Settle these as if the user had."""

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -45,20 +46,17 @@ class Offloaded(Matrix):
             return self.slot
         return torch.empty_like(self.copy, dtype=self.copy.dtype if self.weight.grad is None else torch.float32)
 
-    def settle(self, aside: Callable[[Callable[[], None]], None] = operator.call) -> None:
+    def settle(self, aside: Callable[[Callable[[], object]], object] = operator.call) -> None:
         """Add the device's gradient to the host's."""
         if (gradient := self.copy.grad) is None:
             return
-        sums = [] if self.weight.grad is None else pieces(gradient, self.weight.grad)
-        home = self.gradient.view(-1).view(gradient.dtype)[: gradient.numel()].view_as(gradient)
-
-        def send() -> None:
-            for piece, earlier in sums:
+        if self.weight.grad is not None:
+            for piece, earlier in pieces(gradient, self.weight.grad):
                 piece += earlier.to(piece.device, non_blocking=True)
-            self.gradient_norm.copy_(torch.linalg.vector_norm(gradient, dtype=torch.float32))
-            home.copy_(gradient, non_blocking=True)
-
-        aside(send)
+        torch.linalg.vector_norm(gradient, dtype=torch.float32, out=self.gradient_norm)
+        home = self.gradient.view(-1).view(gradient.dtype)[: gradient.numel()].view_as(gradient)
+        # Only the copy: a kernel among the copies would wait for a gap between the products, and they behind it.
+        aside(partial(home.copy_, gradient, non_blocking=True))
         self.weight.grad, self.copy.grad = home, None
 
 
