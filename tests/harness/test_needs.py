@@ -35,11 +35,12 @@ def test_an_arms_estimate_is_within_a_fifth_of_its_measured_peak(model, rows, ar
     assert footprint(config, arm, Sizes.of_shape(config.model.shape), True).device == pytest.approx(gib * GIB, rel=0.2)
 
 
-@pytest.mark.parametrize("name", ["tuning-lora-1b-4x2048", "tuning-lora-1b-2x512", "tuning-qlora-3b-6gib"])
-def test_the_estimates_for_adapters_are_within_a_fifth_of_their_receipts(name):
-    receipt = store.read(Path(__file__).parents[2] / f"receipts/measured/{name}.json")
+@pytest.mark.parametrize("name", ["lora-1b-4x2048", "lora-1b-2x512", "lora-1b-6gib", "qlora-3b-6gib", "full-1b-6gib"])
+def test_the_estimates_for_fine_tuning_are_within_a_fifth_of_their_receipts(name):
+    receipt = store.read(Path(__file__).parents[2] / f"receipts/measured/tuning-{name}.json")
     config = NativeConfig.model_validate(receipt.config)
-    sizes = replace(Sizes.of_shape(config.model.shape), trained=receipt.model.trained_parameters, adapter=True)
+    sizes = Sizes.of_shape(config.model.shape)
+    sizes = replace(sizes, trained=receipt.model.trained_parameters, adapter=True) if config.adapter else sizes
     estimates = {arm: footprint(config, arm, sizes, True, 79 * GIB).device for arm in config.arms}
     assert estimates == pytest.approx({arm.name: arm.peak_memory_bytes for arm in receipt.arms}, rel=0.2)
 
