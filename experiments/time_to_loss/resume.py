@@ -122,7 +122,7 @@ def package_sha256() -> str:
     """A commit would not do: it changes with the docs, and not with an edit or where there is no checkout."""
     root = Path(__file__).parents[2]
     files = (path for folder in ("experiments", "optim") for path in (root / folder).rglob("*"))
-    sources = sorted(path for path in files if path.suffix in (".py", ".cl", ".cu", ".cuh"))
+    sources = sorted(path for path in files if path.suffix in (".py", ".cl", ".cu", ".cuh", ".c"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

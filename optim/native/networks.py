@@ -39,16 +39,18 @@ class Network(ABC):
     copies: Mapping[Tensor, Tensor] | None = None
     """As `FlatOptimizer` takes them."""
 
-    def passes(self, shape: tuple[int, int], packed: bool, device: torch.device) -> Callable[[], Tensor]:
-        """What runs a forward and a backward pass on random ids, and leaves no gradient."""
+    def passes(
+        self, shape: tuple[int, int], packed: bool, device: torch.device, count: int = 1
+    ) -> Callable[[], Tensor]:
+        """What runs so many forward and backward passes on random ids, and leaves no gradient."""
         ids = torch.randint(self.vocab, shape, generator=torch.Generator().manual_seed(0)).to(device)
         rows = [ids, ids, *[torch.arange(shape[1], device=device).expand_as(ids)] * packed]
         micro = MicroBatch.of(torch.stack(rows), torch.full((), 1 / ids.numel(), device=device))
 
         def run() -> Tensor:
-            loss = self.backward(*micro)
+            losses = [self.backward(*micro) for _ in range(count)]
             self.module.zero_grad()
-            return loss
+            return losses[-1]
 
         return run
 

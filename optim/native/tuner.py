@@ -125,8 +125,9 @@ class Tuner:
 
     def _graph_fits(self, network: Network) -> bool:
         key = f"graph fits {self.shape} {' '.join(network.options.features())}, at {self._trusted:.1%}"
-        run, beside = network.passes(self.shape, self.packed, self.device), travelling_bytes(network.options)
-        return remembered(key, partial(graph_fits, run, self.device, beside))
+        summing = network.options.offload and network.options.micro_batch  # a later pass then makes wider gradients
+        run = network.passes(self.shape, self.packed, self.device, 2 if summing else 1)
+        return remembered(key, partial(graph_fits, run, self.device, travelling_bytes(network.options)))
 
     def _state(self, **switches: Any) -> None:
         """Settle these as if the user had."""
@@ -210,7 +211,7 @@ class Tuner:
         if cuda:
             self._add(network, "flat optimizer", optimizer="flat")
             self._add(network, "compile", compile=True)
-            if options.offload:  # it is the last resort, and a graph would keep the gradients through the next pass
+            if options.offload and "graph" not in self.stated:  # memory is short, and a graph never frees its gradients
                 self.left_out["graph"] = "the optimizer's state is offloaded"
             else:
                 self._add(network, "graph", graph=True)

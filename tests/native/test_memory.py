@@ -1,6 +1,7 @@
 """Offload is exact AdamW, and `tuned` gives up no more than a GPU's memory calls for."""
 
 import itertools
+import threading
 import weakref
 from concurrent.futures import Future
 from dataclasses import replace
@@ -15,12 +16,11 @@ from support import relative_error, worst_error
 
 from gpu_receipts.experiments.worker.reference import Reference
 from gpu_receipts.optim import AdamWSettings, ModelSpec, StepOptions, Unsupported, tuned_step
-from gpu_receipts.optim.native import products, support
+from gpu_receipts.optim.native import products, support, tuner
 from gpu_receipts.optim.native.fitting import graph_fits
 from gpu_receipts.optim.native.memory import HEADROOM, PARKING_LAYERS, Memory, like_tuned
 from gpu_receipts.optim.native.offload import cores, matrices
 from gpu_receipts.optim.native.step import indexed
-from gpu_receipts.optim.native.tuner import Tuner
 from gpu_receipts.optim.race import caching, remembering
 from gpu_receipts.optim.sizes import Sizes
 
@@ -33,6 +33,8 @@ LORA_ONE_B = replace(ONE_B, trained=11 * 10**6, adapter=True)
 LORA_THREE_B = replace(Sizes.of_spec(ModelSpec(128256, 3072, 8192, 28, 24, 8, 128)), trained=24 * 10**6, adapter=True)
 
 LORA_SEVEN_B = replace(Sizes.of_spec(ModelSpec(32000, 4096, 11008, 32, 32, 32, 128)), trained=40 * 10**6, adapter=True)
+
+compiled = pytest.mark.skipif(cores.missing() is not None, reason="needs a C compiler")
 
 
 @pytest.fixture
@@ -105,6 +107,7 @@ def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(options, 
         assert torch.equal(matrix.near.cpu(), matrix.weight.bfloat16())
 
 
+@compiled
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("micro_batch", [None, 1])
 def test_it_does_not_matter_who_updates_a_piece(precision, micro_batch, anywhere, monkeypatch):
@@ -126,6 +129,7 @@ def test_it_does_not_matter_who_updates_a_piece(precision, micro_batch, anywhere
         assert worst_error(state[part], by_the_link[part]) < 1e-5
 
 
+@compiled
 @given(st.integers(1, 300), st.sampled_from([torch.float32, torch.bfloat16]), st.integers(1, 10**5), st.floats(1, 100))
 def test_the_cores_kernel_is_torchs_adamw_and_writes_nothing_else(size, dtype, number, shrink):
     weight, gradient, mean, square = state = torch.randn(4, size + 1, generator=torch.Generator().manual_seed(size))
@@ -144,6 +148,7 @@ def test_the_cores_kernel_is_torchs_adamw_and_writes_nothing_else(size, dtype, n
     assert torch.equal(state[:, -1], past_the_end)
 
 
+@compiled
 def test_a_gradient_that_is_not_a_number_shows_in_the_rounded_weight():
     parts, rounded = torch.ones(4, 70), torch.ones(70, dtype=torch.bfloat16)
     parts[1].view(torch.int32).fill_(2**31 - 1)  # a GPU's NaN, which rounding by addition would turn into a zero
@@ -165,7 +170,7 @@ def test_an_interrupted_update_counts_only_for_the_weights_that_it_reached(anywh
     step, calls, fused = step_of(DIRECT), itertools.count(), torch._fused_adamw_
 
     def interrupted(*tensors, **settings):
-        if next(calls) == 20:
+        if threading.current_thread() is threading.main_thread() and next(calls) == 5:  # one that only the link takes
             raise KeyboardInterrupt
         fused(*tensors, **settings)
 
@@ -175,6 +180,49 @@ def test_an_interrupted_update_counts_only_for_the_weights_that_it_reached(anywh
     reached = {p: int(square.any()) for p, (_, square) in step.optimizer.moments().items()}
     assert step.optimizer.counts() == reached
     assert {*reached.values()} == {0, 1}
+
+
+def test_an_error_on_one_of_the_hosts_threads_ends_the_step(anywhere, monkeypatch):
+    step, failed = step_of(DIRECT), threading.Event()
+
+    def fail(piece, shrink):
+        failed.set()
+        raise MemoryError
+
+    monkeypatch.setattr(step.optimizer, "_on_the_host", fail)
+    monkeypatch.setattr(step.optimizer, "_on_the_device", lambda piece: failed.wait(10))
+    with pytest.raises(MemoryError):
+        train(step, batches())
+    assert step.steps == 0
+
+
+def test_a_pass_does_not_fetch_what_an_interrupted_one_left_on_the_host(anywhere):
+    step = step_of(replace(DIRECT, checkpoint=True))
+    model = step.network.module
+    model(torch.zeros(1, 8, dtype=torch.int64, device=DEVICE))
+    left = model.keeping_inputs.__self__._latest
+    step.gradients(next(batches()))
+    assert left
+    assert all(parked._near is None for parked in left)
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_an_offloaded_step_goes_without_a_graph_that_does_not_fit(micro_batch, anywhere, monkeypatch):
+    sent, settle = set(), matrices.Offloaded.settle
+
+    def trial(run, device, beside):
+        assert beside > 0
+        with patch.object(matrices.Offloaded, "settle", lambda m, aside: sent.add(m.copy.grad.dtype) or settle(m)):
+            run()
+        return False
+
+    monkeypatch.setattr(tuner, "tuned_options", lambda *_: replace(DIRECT, precision="bf16", graph=True))
+    monkeypatch.setattr(tuner, "graph_fits", trial)
+    step = tuned_step(model_of(), (3, 16), device=DEVICE, offload=True, precision="bf16", micro_batch=micro_batch)
+    assert (step.options.graph, step.left_out["graph"]) == (False, "the GPU has no room for it")
+    assert (torch.float32 in sent) == bool(micro_batch)
+    assert all(holder.grad is None for holder in step.optimizer.gradient_holders())
+    assert train(step, batches()).isfinite().all()
 
 
 def test_the_inputs_of_recomputed_blocks_leave_the_device_until_the_backward_pass(anywhere):
@@ -223,10 +271,10 @@ def test_a_later_round_gives_up_what_the_first_did_and_a_later_run_looks_again(m
 
     def given_up(gib, choices):
         monkeypatch.setattr(support, "room_on", lambda device: gib * GIB)
-        tuner = Tuner(None, {}, None, torch.device("cuda"), (4, 2048), False, {"precision": "bf16"})
+        tuning = tuner.Tuner(None, {}, None, torch.device("cuda"), (4, 2048), False, {"precision": "bf16"})
         with remembering(choices), caching(tmp_path / "choices"):
-            tuner._fit(ONE_B_SPEC, None)
-        return tuner.stated
+            tuning._fit(ONE_B_SPEC, None)
+        return tuning.stated
 
     choices = {}
     assert given_up(6, choices) == given_up(7, choices) != given_up(7, {})

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ class OffloadedAdamW(Optimizer):
         self._streams = [self._torch.Stream() for _ in range(1 + OFFLOAD_STREAMS)]  # the first is for the cores' copies
         # A thread that spins while it waits would take a core from the update.
         self._event = partial(torch.cuda.Event, blocking=True) if self._device.type == "cuda" else self._torch.Event
-        self._pool = ThreadPoolExecutor(os.cpu_count())
+        self._pool = ThreadPoolExecutor(os.cpu_count(), initializer=partial(self._torch.set_device, self._device))
         self.no_kernel = cores.missing() if self._matrices else None
         """Why the cores, which would have used cores.c, use torch's slower operations instead."""
         self.last_norm, self._shrink = self.last_norm.to(self._device), torch.ones((), device=self._device)
@@ -105,11 +106,11 @@ class OffloadedAdamW(Optimizer):
         own, limit = self.grad_norm(), self.settings.clip_norm
         if limit < math.inf:
             self._shrink.copy_(((self.last_norm.copy_(own if norm is None else norm) + 1e-6) / limit).clamp(min=1))
-        current = self._torch.current_stream()
+        queues, current = self._pieces(), self._torch.current_stream()  # first, as cutting may copy a gradient
         for stream in self._streams:
             stream.wait_stream(current)
         try:
-            self._share_out(*self._pieces())
+            self._share_out(*queues)
         finally:  # after an interrupt too, or gradients could be freed while they are read
             for stream in self._streams:
                 current.wait_stream(stream)
@@ -137,8 +138,7 @@ class OffloadedAdamW(Optimizer):
         # Reading it also waits until the gradients are home.
         host = partial(self._on_the_host, shrink=float(self._shrink) if for_either else 1.0)
         threads = 1 if self.no_kernel else torch.get_num_threads()  # torch spreads each of its operations over them all
-        working = [self._pool.submit(_drain, for_either, host) for _ in range(min(threads, len(for_either)))]
-        turns, queued = cycle(self._streams[1:]), deque[Any]()
+        turns, queued, working = cycle(self._streams[1:]), deque[Any](), []
 
         def link(piece: Piece) -> None:
             with self._torch.stream(next(turns)):
@@ -149,6 +149,9 @@ class OffloadedAdamW(Optimizer):
                 queued.popleft().synchronize()
 
         try:
+            with suppress(RuntimeError):  # once the main thread has ended, the pool takes no work and the link all
+                for _ in range(min(threads, len(for_either))):
+                    working.append(self._pool.submit(_drain, for_either, host))
             _drain(for_the_device, link)
             _drain(for_either, link)
         finally:

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import os
-import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -20,14 +19,14 @@ FLAGS = "-O3", "-march=native", "-fno-math-errno", "-shared", "-fPIC"
 
 @cache
 def kernel() -> Callable[..., None]:
-    source, compiler = Path(__file__).with_suffix(".c"), shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory() as folder:
+    source, compiler = Path(__file__).with_suffix(".c"), os.environ.get("CC") or "cc"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps a loaded library
         try:
             library = str(Path(folder, "cores.so"))
-            subprocess.run([*compiler, *FLAGS, source, "-o", library, "-lm"], check=True, capture_output=True)
+            subprocess.run([compiler, *FLAGS, source, "-o", library, "-lm"], check=True, capture_output=True)
             function = ctypes.CDLL(library).adamw
         except (OSError, subprocess.CalledProcessError):
-            raise Unsupported(f"{compiler[0]} does not build it; install a C compiler, or set CC") from None
+            raise Unsupported(f"{compiler} does not build it; install a C compiler, or set CC") from None
     function.argtypes, function.restype = [*[ctypes.c_void_p] * 5, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p], None
     return function
 

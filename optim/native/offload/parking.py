@@ -60,7 +60,7 @@ class Parking:
     def block(self, layer: int) -> Iterator[None]:
         """Around a recomputed block. Its inputs come back while the backward pass is in the block after it."""
         own: list[_Parked] = []
-        earlier, self._latest, arrived = self._latest, own, False
+        earlier, self._latest, arrived = self._latest if layer else [], own, False
 
         def pack(x: Tensor) -> Tensor | _Parked:
             if not (x.requires_grad and x.numel()):  # such as RoPE's tables, which stay in any case
