@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from gpu_receipts.experiments import native, pipeline
+from gpu_receipts.experiments import native, pipeline, time_to_loss
 from gpu_receipts.experiments.cli import doctor
 from gpu_receipts.experiments.cli.doctor import every_arm
 from gpu_receipts.experiments.cli.listing import options
@@ -30,7 +30,7 @@ def examine(call, monkeypatch):
             return findings.get(config[0].family if config else function.__name__, Findings(arms={"any": None}))
 
         monkeypatch.setattr(gpus, "survey", lambda: findings["cuda"])
-        for module in (doctor, native, pipeline):
+        for module in (doctor, native, pipeline, time_to_loss):
             monkeypatch.setattr(module, "probe", probe)
         monkeypatch.setattr(doctor, "grid", lambda headings, rows: tables.append(rows) or table.grid(headings, rows))
         done = call("doctor")
