@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...optim.batch import IGNORE
 from ...receipts.evidence import Precision
 
 Rounding = Callable[[Tensor], Tensor]
@@ -35,6 +36,19 @@ def arithmetic(precision: Precision | None, device: torch.device, is_head: Calla
         RepeatedHeads() if device.type == "cuda" and precision not in ("bf16", "fp8") else nullcontext(),
     ):
         yield
+
+
+def summed_loss(precision: Precision | None, logits: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy of [tokens, vocabulary] logits. The fp32 control adds up the softmax in another order.
+
+    On a CPU, torch's own softmax adds each term to a running sum, which loses the smallest ones once it has met a
+    likely token. With a trained model's vocabulary, its probabilities are then all too large by about 1e-5.
+    """
+    if precision != "fp32":
+        return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
+    top = logits.detach().amax(1, keepdim=True)
+    losses = (logits - top).exp_().sum(1, keepdim=True).log() + (top - logits.gather(1, targets.clamp(min=0)[:, None]))
+    return losses[targets != IGNORE].sum()
 
 
 class RepeatedHeads(TorchFunctionMode):

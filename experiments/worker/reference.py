@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...optim.batch import IGNORE, Batch
+from ...optim.batch import Batch
 from ...optim.errors import Unsupported
 from ...optim.trainer import AdamWSettings, Trainer
 from ...receipts.evidence import Evidence, Precision
 from ..config.errors import InputError
 from ..workload.adapters import widened
 from ..workload.sizes import REFERENCE_ROOM, Sizes
-from .arithmetic import HALVES, arithmetic
+from .arithmetic import HALVES, arithmetic, summed_loss
 from .checks import Training, first_steps
 from .evidence import number
 from .frugal import fetching, logits_in_chunks, make_fetchable, parts, zeros_on_disk
@@ -156,7 +155,7 @@ class Reference(Trainer):
                 whole, left = ids.numel() <= chunk, targets.to(device).flatten()
                 for logits in [run(ids).flatten(0, 1)] if whole else logits_in_chunks(run, run_head, head, ids, chunk):
                     these, left = left[: len(logits)], left[len(logits) :]
-                    summed = F.cross_entropy(logits.float(), these, ignore_index=IGNORE, reduction="sum")
+                    summed = summed_loss(self.control, logits, these)
                     del logits
                     yield summed / max(batch.target_count, 1)
 

@@ -10,14 +10,26 @@ from safetensors.torch import load_file, save_file
 from support import small_model, worst_error
 
 from gpu_receipts.experiments.worker import reference
-from gpu_receipts.experiments.worker.arithmetic import RepeatedHeads
+from gpu_receipts.experiments.worker.arithmetic import RepeatedHeads, summed_loss
 from gpu_receipts.experiments.worker.messages import SPILL
 from gpu_receipts.experiments.worker.meters import Meter
 from gpu_receipts.optim import AdamWSettings, Batch
+from gpu_receipts.optim.batch import IGNORE
 
 SHAPE = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 STEP = "workload.batch_size=2", "workload.seq_len=16", "protocol.parity_steps=2", "protocol.min_pass_s=0"
 SMALL = *(f"model.shape.{key}={size}" for key, size in SHAPE.items()), *STEP
+
+
+def test_the_fp32_control_counts_the_many_unlikely_tokens_of_a_trained_model():
+    """Each is too small to change a running sum that has met a likely one."""
+    logits = torch.full((3, 50000), -17.7).index_fill(1, torch.arange(64), 0).requires_grad_()
+    logits.data[:, :64] -= torch.arange(64) * 0.05
+    targets, wide = torch.tensor([0, IGNORE, 4000]), logits.detach().double().requires_grad_()
+    (exact := F.cross_entropy(wide, targets, ignore_index=IGNORE, reduction="sum")).backward()
+    (loss := summed_loss("fp32", logits, targets)).backward()
+    assert loss.item() == pytest.approx(exact.item(), abs=3e-6)
+    torch.testing.assert_close(logits.grad, wide.grad.float(), rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize(
