@@ -8,7 +8,7 @@ from typing import Any
 from ...optim.errors import Unsupported
 from ...optim.native.step import compiling
 from ...optim.pipeline.link import Link
-from ...optim.pipeline.plan import SCHEDULES, Plan, Schedule, possible_plans
+from ...optim.pipeline.plan import SCHEDULES, Plan, Schedule, possible_plans, splits_backward
 from ...optim.pipeline.planning.balance import FORMULA, data_parallel_seconds
 from ...optim.pipeline.planning.costs import Costs, Stopwatch, typical
 from ...optim.pipeline.planning.memory import largest_models, replica_bytes
@@ -20,7 +20,7 @@ from .settings import CONTENDERS, PipelineConfig, ProjectionSettings
 
 ASSUMED = Link(12e9, 30e-6)  # PCIe 4.0 x16 without peer-to-peer
 MOST_ROUNDS = 12
-COMPILABLE = "1f1b", "interleaved", DATA_PARALLEL
+COMPILABLE = *(schedule for schedule in CONTENDERS if not splits_backward(schedule)), DATA_PARALLEL
 Row = dict[str, Any]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ...optim.native import support
 from ...optim.native.options import StepOptions
 from ...optim.native.tuner import FLOPS_WORTH_COMPILING
-from ...optim.pipeline.plan import Plan
+from ...optim.pipeline.plan import Plan, splits_backward
 from ...optim.pipeline.planning.costs import Stopwatch
 from ...optim.pipeline.planning.tune import Layout, Planner, seconds_in_turns, trial_seconds, winner
 from ...optim.pipeline.staged import StagedTrainer
@@ -50,7 +50,7 @@ def choose(
 
     def race() -> Trials:
         job.progress("timing each part of the model")
-        splits = any(plan.schedule == "zero-bubble" for plan, _ in layouts)
+        splits = any(splits_backward(plan.schedule) for plan, _ in layouts)
         watch = Stopwatch(job.spec, job.weights, options, job.batch(0), job.device, ranks, group.gather, splits)
         costs = watch.costs(sizes, ROUNDS)
         planner = Planner(sequences, costs, group.link, FILL * min(group.gather(capacity(job, meter, ranks))))
@@ -62,7 +62,7 @@ def choose(
             job.progress(f"trying {plan.schedule}, layers {list(plan.partition)}, {sequences // size} micro-batches")
             tried = trial_seconds(partial(make, layout, False), job.batch(0)) if worth_timing else []
             trials.append(_trial(layout, predicted, tried))
-        rival, whole = _best(trials)[0], [one for one in known if one.plan.schedule != "zero-bubble"]
+        rival, whole = _best(trials)[0], [one for one in known if not splits_backward(one.plan.schedule)]
         if whole and not group.seat.shared and all(group.gather(_may_compile(job, options(rival.micro_batch)))):
             layout, predicted = next(iter(group.gather(planner.short_list(whole, rebalance))[0].items()))
             if all(group.gather(max(planner.memory(layout)) + max(planner.memory(rival)) <= planner.room)):

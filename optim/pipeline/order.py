@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.distributed import pipelining
 
-from .plan import Plan, Schedule, stages_per_rank
+from .plan import Plan, Schedule, splits_backward, stages_per_rank
 from .tracing.timeline import Kind, Task
 
 CLASSES: dict[Schedule, Any] = {
@@ -45,7 +45,7 @@ def task_order(schedule: Schedule, ranks: int, micro_batches: int) -> tuple[tupl
 
 def most_in_flight(plan: Plan, stage: int, micro_batches: int) -> int:
     """How many micro-batches' activations the stage holds at its fullest."""
-    frees = "weights" if plan.schedule == "zero-bubble" else "backward"
+    frees = "weights" if splits_backward(plan.schedule) else "backward"
     held = most = 0
     for kind, index, _ in task_order(plan.schedule, plan.ranks, micro_batches)[plan.owner(stage)]:
         if index == stage:

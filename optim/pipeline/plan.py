@@ -14,6 +14,11 @@ def stages_per_rank(schedule: Schedule) -> int:
     return 2 if schedule in ("interleaved", "zero-bubble") else 1
 
 
+def splits_backward(schedule: Schedule) -> bool:
+    """Whether it takes the inputs' gradients apart from the weights'. Compiled blocks make both in one piece."""
+    return schedule == "zero-bubble"
+
+
 @dataclass(frozen=True)
 class Plan:
     schedule: Schedule

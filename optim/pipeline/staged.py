@@ -18,7 +18,7 @@ from ..trainer import AdamWSettings, TorchTrainer
 from .alike import checksum, ranks_agree
 from .graphed import GraphedStage, fixed_gradients, stage_class
 from .order import most_in_flight
-from .plan import Plan, require_micro_batches
+from .plan import Plan, require_micro_batches, splits_backward
 from .stage import PLAIN, Attention, require, split
 from .tied import Tied
 from .tracing.tracer import Tracer
@@ -52,7 +52,7 @@ class StagedTrainer(TorchTrainer):
             )
         if options.micro_batch is None:
             raise ValueError("a pipeline needs options.micro_batch, the sequences in each micro-batch")
-        if options.compile and plan.schedule == "zero-bubble":
+        if options.compile and splits_backward(plan.schedule):
             raise Unsupported("a pipeline stage does not take compile under zero-bubble, which splits its passes")
         require(options, self.device)
         self.micro_batch, last = options.micro_batch, plan.stages - 1
@@ -64,7 +64,7 @@ class StagedTrainer(TorchTrainer):
                     index == 0,
                     index == last,
                     options,
-                    plan.schedule == "zero-bubble",
+                    splits_backward(plan.schedule),
                     plan.cuts(index),
                 )
                 for index in plan.stages_of(self.rank)

@@ -8,7 +8,7 @@ from ...data_parallel.buckets import BUCKET_ELEMENTS
 from ...data_parallel.optimizer import HEAD_START
 from ..link import Link
 from ..order import task_order
-from ..plan import Plan, stages_per_rank
+from ..plan import Plan, splits_backward, stages_per_rank
 from ..tracing.timeline import Task, source
 from .costs import Cost, Costs
 
@@ -34,7 +34,7 @@ def stage_costs(plan: Plan, costs: Costs) -> list[Cost]:
 def step_seconds(plan: Plan, micro_batches: int, costs: Costs, link: Link) -> float:
     """By FORMULA."""
     stages, hop = stage_costs(plan, costs), link.seconds(costs.activation_bytes)
-    backward = "inputs" if plan.schedule == "zero-bubble" else "backward"
+    backward = "inputs" if splits_backward(plan.schedule) else "backward"
     # Schedules with one stage to a rank ask for a tensor only when they need it. The others ask ahead.
     ahead = stages_per_rank(plan.schedule) > 1
     owners = [plan.owner(stage) for stage in range(plan.stages)]
