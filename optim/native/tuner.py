@@ -125,9 +125,13 @@ class Tuner:
 
     def _graph_fits(self, network: Network) -> bool:
         key = f"graph fits {self.shape} {' '.join(network.options.features())}, at {self._trusted:.1%}"
-        summing = network.options.offload and network.options.micro_batch  # a later pass then makes wider gradients
-        run = network.passes(self.shape, self.packed, self.device, 2 if summing else 1)
-        return remembered(key, partial(graph_fits, run, self.device, travelling_bytes(network.options)))
+
+        def trial() -> bool:
+            summing = network.options.offload and network.options.micro_batch  # a later pass then makes wider gradients
+            run = network.passes(self.shape, self.packed, self.device, 2 if summing else 1)
+            return graph_fits(run, self.device, travelling_bytes(network.options))
+
+        return remembered(key, trial)
 
     def _state(self, **switches: Any) -> None:
         """Settle these as if the user had."""
