@@ -108,9 +108,9 @@ def test_in_bf16_the_device_reads_a_copy_that_follows_the_fp32_weights(options, 
 
 
 @compiled
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("precision", "steps", "limit"), [("fp32", 4, 1e-4), ("fp32", 1, 1e-5), ("bf16", 1, 1e-5)])
 @pytest.mark.parametrize("micro_batch", [None, 1])
-def test_it_does_not_matter_who_updates_a_piece(precision, micro_batch, anywhere, monkeypatch):
+def test_it_does_not_matter_who_updates_a_piece(precision, steps, limit, micro_batch, anywhere, monkeypatch):
     def trained(who):
         options = replace(DIRECT, precision=precision, micro_batch=micro_batch)
         step, ran = step_of(options, AdamWSettings(max_grad_norm=0.1)), Future()
@@ -118,7 +118,7 @@ def test_it_does_not_matter_who_updates_a_piece(precision, micro_batch, anywhere
         step.optimizer.no_kernel = "none is wanted" if who == "torch" else step.optimizer.no_kernel
         step.optimizer._pool.submit = lambda work, *queue: (who == "link" or work(*queue), ran)[1]
         with patch.object(cores, "adamw", side_effect=cores.adamw) as kernel:
-            train(step, batches(shapes=[(3, 16)]))
+            train(step, itertools.islice(batches(), steps), 2)
         assert kernel.called == (who == "kernel")
         for matrix in step.optimizer._matrices.values():
             assert torch.equal(matrix.near.cpu(), matrix.weight.to(matrix.near.dtype))
@@ -126,7 +126,7 @@ def test_it_does_not_matter_who_updates_a_piece(precision, micro_batch, anywhere
 
     by_the_link, *by_the_cores = map(trained, ("link", "kernel", "torch"))
     for state, part in itertools.product(by_the_cores, ("weights", "exp_avg", "exp_avg_sq")):
-        assert worst_error(state[part], by_the_link[part]) < 1e-5
+        assert worst_error(state[part], by_the_link[part]) < limit
 
 
 @compiled
